@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-PACKAGES := cli client cluster demo kernels loader protos quantize workers
+PACKAGES := api cli client cluster demo gateway kernels loader protos quantize workers
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=quadtone/protos=protos \
 	--python_out=build/protos --pyi_out=build/protos --grpc_python_out=build/protos protos/*/*.proto

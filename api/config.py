@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
-from ..workers.options import AnyCase, ModelOptions
-from ..workers.request import STAGES
+from .model_options import AnyCase, ModelOptions
+from .request import STAGES
 from .yaml_text import plain_key, read_yaml
 
 Count = Annotated[int, Field(ge=1, le=4096)]

@@ -18,11 +18,11 @@ from timing import interleave, markdown, speedup
 from torch import Tensor, nn
 
 from quadtone.kernels.backend import Problem, Target
-from quadtone.kernels.backends.cpu import isa
-from quadtone.kernels.backends.reference import ReferenceKernel
-from quadtone.kernels.choose import choose
-from quadtone.kernels.scheme import Scheme, Weight
+from quadtone.kernels.linear.choose import choose
+from quadtone.kernels.linear.cpu import isa
+from quadtone.kernels.linear.reference import ReferenceKernel
 from quadtone.kernels.schemes import Fp8, Int4, Nvfp4
+from quadtone.kernels.schemes.base import Scheme, Weight
 from quadtone.kernels.synthetic import random_weight, relative_error
 
 Layer = Callable[[Tensor], Tensor]

@@ -24,13 +24,13 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from quadtone.kernels.attention import attention, attention_kernels, attention_refusal
+from quadtone.kernels.attention.fp8 import attention, attention_kernels, attention_refusal
 from quadtone.kernels.backend import Kernel, Problem, Target
-from quadtone.kernels.backends.reference import ReferenceKernel
-from quadtone.kernels.check import absence, examine, limit_for, moved
-from quadtone.kernels.choose import choose
 from quadtone.kernels.doctor import SAMPLES, candidates, seconds_per_call
-from quadtone.kernels.scheme import Weight
+from quadtone.kernels.linear.check import absence, examine, limit_for, moved
+from quadtone.kernels.linear.choose import choose
+from quadtone.kernels.linear.reference import ReferenceKernel
+from quadtone.kernels.schemes.base import Weight
 from quadtone.kernels.synthetic import random_weight, relative_error
 
 Row = dict[str, Any]
@@ -135,7 +135,7 @@ def steps(setting: Setting) -> Iterator[Row]:
     if not setting.small and torch.cuda.mem_get_info()[1] < 30 << 30:
         yield {"skipped": "the FLUX.1 step needs 30 GiB of GPU memory for its dense model"}
         return
-    from quadtone.loader.attention import use_fp8_attention
+    from quadtone.workers.accelerate.attention import use_fp8_attention
 
     side, text = (4, 8) if setting.small else (64, 512)
     inputs = {

@@ -26,18 +26,18 @@ from gpu import STEP_LIMIT, Row, Setting, describe
 from random_models import H3, WAN, Pipeline, RandomModel, changed
 from torch import Tensor
 
-from quadtone.kernels.attention import attention_refusal
+from quadtone.api.request import resolve
+from quadtone.kernels.attention.fp8 import attention_refusal
 from quadtone.kernels.backend import Target
 from quadtone.kernels.synthetic import relative_error
 from quadtone.loader.fill import fill
 from quadtone.loader.shard import Ranks
 from quadtone.protos.v1.api_pb2 import GenerateRequest
-from quadtone.workers.engine import stop_if_not_finite
 from quadtone.workers.errors import NonFinite, OutOfMemory
 from quadtone.workers.memory import WillNotFit, check_fit
-from quadtone.workers.request import resolve
-from quadtone.workers.stage import Stage
-from quadtone.workers.state import pack, unpack
+from quadtone.workers.rpc.engine import stop_if_not_finite
+from quadtone.workers.stages.base import Stage
+from quadtone.workers.stages.state import pack, unpack
 
 STEPS, PROMPT_TOKENS = 5, 512
 SMALL_TRANSFORMER = {"num_attention_heads": 1, "num_layers": 3, "ffn_dim": 128, "text_dim": 32}

@@ -24,12 +24,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from quadtone.kernels.backend import Target
-from quadtone.loader.files import open_checkpoint
+from quadtone.loader.files.checkpoint import open_checkpoint
 from quadtone.loader.fill import fill
-from quadtone.loader.options import LoadOptions
-from quadtone.loader.plan import make_plan
+from quadtone.loader.planning.options import LoadOptions
+from quadtone.loader.planning.plan import make_plan
+from quadtone.loader.planning.skeleton import build_skeleton
 from quadtone.loader.shard import Ranks
-from quadtone.loader.skeleton import build_skeleton
 
 DTYPE = torch.bfloat16
 # Nunchaku's layers: outputs and inputs, in widths of the model.

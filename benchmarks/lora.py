@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 from quadtone.kernels.backend import Problem, Target
-from quadtone.kernels.choose import choose
-from quadtone.kernels.scheme import Scheme
+from quadtone.kernels.linear.choose import choose
 from quadtone.kernels.schemes import Dense, Fp8, Int4, Mxfp4, Nvfp4
+from quadtone.kernels.schemes.base import Scheme
 from quadtone.kernels.synthetic import random_weight
-from quadtone.loader.lora import Adapted
+from quadtone.loader.lora.layers import Adapted
 
 RANK, REPEATS = 32, 9
 SCHEMES = ((Dense(), 0), (Fp8(), 0), (Mxfp4(), 0), (Nvfp4(), 32), (Int4(), 32))  # with their own low rank

@@ -12,7 +12,7 @@ from random_models import FLUX, H3, QWEN_IMAGE, WAN, Pipeline, RandomModel
 
 from quadtone.kernels.backend import Target
 from quadtone.loader.errors import CheckpointError
-from quadtone.loader.plan import Plan, make_plan
+from quadtone.loader.planning.plan import Plan, make_plan
 from quadtone.loader.shard import Ranks
 
 DEGREES = (1, 2, 4, 8)

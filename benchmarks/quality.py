@@ -18,13 +18,13 @@ from PIL import Image
 from safetensors.torch import load
 from torch import Tensor
 
+from quadtone.api.model_options import ModelOptions
 from quadtone.demo.shapes import Scene, classify, scenes
 from quadtone.protos.v1.api_pb2 import GenerateRequest
+from quadtone.quantize.compare.metrics import psnr, ssim, summarize
 from quadtone.quantize.denoiser import Recipe
-from quadtone.quantize.metrics import psnr, ssim, summarize
 from quadtone.quantize.pipeline import quantize_pipeline
 from quadtone.workers.local import LocalPipeline
-from quadtone.workers.options import ModelOptions
 
 SEEDS, FIRST_SEED = 4, 1000
 DENSE = ModelOptions(model="demo-dense")

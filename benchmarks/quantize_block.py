@@ -18,14 +18,14 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from quadtone.loader.files import read_json
-from quadtone.loader.skeleton import build_skeleton
+from quadtone.api.model_options import ModelOptions
+from quadtone.loader.files.checkpoint import read_json
+from quadtone.loader.planning.skeleton import build_skeleton
 from quadtone.protos.v1.api_pb2 import GenerateRequest
+from quadtone.quantize.compare.render import peak_host_bytes
 from quadtone.quantize.denoiser import Recipe
 from quadtone.quantize.pipeline import quantize_pipeline
-from quadtone.quantize.render import peak_host_bytes
 from quadtone.workers.model import DEMO
-from quadtone.workers.options import ModelOptions
 
 CASES = ((3072, 1), (512, 24))  # width, double blocks
 SMALL = ((128, 1),)

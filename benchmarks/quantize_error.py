@@ -24,8 +24,8 @@ from PIL import Image
 from torch import Tensor, nn
 from transformers import AutoModel, AutoTokenizer, T5EncoderModel
 
-from quadtone.kernels.scheme import Scheme, Weight
 from quadtone.kernels.schemes import Int4, Nvfp4
+from quadtone.kernels.schemes.base import Scheme, Weight
 from quadtone.quantize.rounding import layer_error
 from quadtone.quantize.statistics import Statistics
 from quadtone.quantize.svdquant import fit

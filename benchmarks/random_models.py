@@ -13,13 +13,13 @@ import diffusers
 import torch
 from torch import Tensor
 
-from quadtone.kernels.scheme import Weight
+from quadtone.api.model_options import ModelOptions
 from quadtone.kernels.schemes import Nvfp4
+from quadtone.kernels.schemes.base import Weight
 from quadtone.loader.dialects.svdquant import write_config, write_layer
-from quadtone.loader.files import Checkpoint
-from quadtone.loader.lazy import Lazy
+from quadtone.loader.files.checkpoint import Checkpoint
+from quadtone.loader.files.lazy import Lazy
 from quadtone.workers.model import Model
-from quadtone.workers.options import ModelOptions
 
 # A class and its arguments for each component, and plain values for the index. diffusers' defaults are the real sizes.
 Pipeline = Mapping[str, Any]

@@ -16,13 +16,13 @@ from typing import Any
 
 import psutil
 
+from quadtone.api.config import load_config
+from quadtone.api.request import STAGES, ModelInfo
 from quadtone.client import Client, Progress, RequestError, Result
-from quadtone.cluster.config import load_config
-from quadtone.cluster.front import Credentials
 from quadtone.cluster.runtime import private_ray
+from quadtone.gateway.server import Credentials
 from quadtone.protos.v1.api_pb2 import GenerateRequest, Worker
-from quadtone.workers.engine import OnStep
-from quadtone.workers.request import STAGES, ModelInfo
+from quadtone.workers.rpc.engine import OnStep
 
 PROMPTS = map("a red circle on black {}".format, itertools.count())  # all different, so that no cache answers
 # Seconds, in the proportions of a real model, and the bytes that FLUX.1 passes on at 1024².
@@ -90,8 +90,8 @@ def delay() -> None:
 def demo(client: Client) -> None:
     import torch
 
+    from quadtone.api.model_options import ModelOptions
     from quadtone.workers.local import LocalPipeline
-    from quadtone.workers.options import ModelOptions
 
     torch.set_num_threads(1)
     local, added, direct = LocalPipeline(ModelOptions()), [], []

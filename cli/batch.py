@@ -12,11 +12,11 @@ from .display import console, say, waiting
 from .flags import MODEL_HELP, ModelFlags, RequestFlags, ServerFlags
 
 if TYPE_CHECKING:
+    from ..api.config import Config
+    from ..api.request import ModelInfo
     from ..client import Client
-    from ..client.plan import Task
-    from ..cluster.config import Config
+    from ..client.batch.tasks import Task
     from ..protos.v1.api_pb2 import InfoResponse
-    from ..workers.request import ModelInfo
 
 LOG_INTERVAL = 5  # seconds between progress lines, where there is no terminal
 SPEED_PERIOD = 4 * 3600  # seconds. Over rich's usual 30, rows of video would never give an estimate
@@ -34,20 +34,20 @@ def batch(
 
     Request flags apply to the rows that leave that setting empty.
     """
+    from ..api.text import BadLine
     from ..client import Client
-    from ..client.batch import Batch, window
+    from ..client.batch.manifest import NAME, open_manifest
+    from ..client.batch.prompts import Problems, read_prompts
+    from ..client.batch.run import Batch, window
+    from ..client.batch.tasks import plan, served_model
     from ..client.exchange import build_request
-    from ..client.manifest import NAME, open_manifest
-    from ..client.plan import plan, served_model
-    from ..client.prompts import Problems, read_prompts
-    from ..client.text import BadLine
 
     defaults = request_flags.options()
     build_request("", defaults)
     rows = read_prompts(prompts_file)
 
     def check(info: "ModelInfo") -> None:
-        from ..workers.request import resolve
+        from ..api.request import resolve
 
         problems = Problems(prompts_file)
         for task in tasks:
@@ -88,7 +88,7 @@ def batch(
 
 
 def _own_model(config: "Config") -> dict[str, str]:
-    from ..client.plan import digest
+    from ..client.batch.tasks import digest
 
     options = config.model_options()
     name = Path(options.model).resolve().name if Path(options.model).is_absolute() else options.model

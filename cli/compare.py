@@ -10,7 +10,7 @@ from .flags import Json, RequestFlags, flag
 from .offline import pick_device, requests_for, task_bars
 
 if TYPE_CHECKING:
-    from ..quantize.compare import Side
+    from ..quantize.compare.report import Side
 
 REPEATABLE = ("component", "quantization", "ignore", "lora")
 # The request options that leave two results comparable.
@@ -33,8 +33,8 @@ def compare(
 
     Seeds count up from --seed, or from 0.
     """
-    from ..cluster.config import load_config
-    from ..quantize.compare import PAGE, compare_models
+    from ..api.config import load_config
+    from ..quantize.compare.report import PAGE, compare_models
 
     if min_psnr is not None and not math.isfinite(min_psnr):
         raise ValueError(f"--min-psnr is {min_psnr}; it must be a number of decibels")
@@ -54,11 +54,11 @@ def compare(
 
 
 def _side(model: str, settings: list[str]) -> "Side":
-    from ..client.cells import read_cells
+    from ..api.config import load_config
+    from ..api.model_options import ModelOptions
+    from ..client.batch.cells import read_cells
     from ..client.exchange import build_request
-    from ..cluster.config import load_config
-    from ..quantize.compare import Side
-    from ..workers.options import ModelOptions
+    from ..quantize.compare.report import Side
 
     known = [*(name for name in ModelOptions.model_fields if name != "model"), *PER_SIDE]
     values: dict[str, Any] = {}

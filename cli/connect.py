@@ -12,7 +12,7 @@ from .display import waiting
 from .flags import ModelFlags, ServerFlags
 
 if TYPE_CHECKING:
-    from ..workers.request import ModelInfo
+    from ..api.request import ModelInfo
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def named_server(flags: ServerFlags, config_file: Path | None = None) -> Endpoin
 
     token_file, tls_ca = flags.token_file, flags.tls_ca
     if config_file:
-        from ..cluster.config import load_config
+        from ..api.config import load_config
 
         config = load_config(config_file, token_file=token_file, tls_ca=tls_ca)
         token_file, tls_ca = config.token_file, config.tls_ca
@@ -57,8 +57,8 @@ def endpoint(
     # Ray relays its workers' output, and standard output is for results.
     with redirect_stdout(sys.stderr):
         with waiting("Checking the model"):
-            from ..cluster.front import Credentials
             from ..cluster.launch import check_model, launch
+            from ..gateway.server import Credentials
 
             info = check_model(config)
         check(info)

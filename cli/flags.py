@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from ..cluster.config import Config
+    from ..api.config import Config
 
 
 def flag(help: str, metavar: str | None = None, *names: str) -> Any:
@@ -53,7 +53,7 @@ class ModelFlags:
         return [f"--{name.replace('_', '-')}" for name, value in vars(self).items() if value not in (None, [])]
 
     def to_config(self, **more: Any) -> "Config":
-        from ..cluster.config import load_config
+        from ..api.config import load_config
 
         flags = dict(vars(self))
         return load_config(flags.pop("config"), **flags, **more)
@@ -77,7 +77,7 @@ class RequestFlags:
 
     def options(self) -> dict[str, Any]:
         """As the client's keywords."""
-        from ..client.cells import parse_size
+        from ..client.batch.cells import parse_size
 
         options = {name: value for name, value in vars(self).items() if value not in (None, [])}
         if "size" in options:

@@ -10,7 +10,7 @@ from .display import progress_bars, say, workers_json
 from .flags import MODEL_HELP, Json, ModelFlags, RequestFlags, ServerFlags
 
 if TYPE_CHECKING:
-    from ..workers.request import ModelInfo
+    from ..api.request import ModelInfo
 
 
 def generate(
@@ -37,7 +37,7 @@ def generate(
     _check_writable(numbered(output or Path("out.png"), min(max(request.count, 1), 2))[0])
 
     def check(info: "ModelInfo") -> None:
-        from ..workers.request import resolve
+        from ..api.request import resolve
 
         resolve(request, info)
 

@@ -7,7 +7,7 @@ import typer
 from .flags import MODEL_HELP, Json, ModelFlags
 
 if TYPE_CHECKING:
-    from ..loader.plan import Plan
+    from ..loader.planning.plan import Plan
 
 
 def inspect(
@@ -21,7 +21,7 @@ def inspect(
     from ..kernels.backend import Target
     from ..loader.load import default_device
     from ..workers.model import Model
-    from ..workers.survey import survey
+    from ..workers.preflight import survey
 
     target = Target("cpu") if config.device == "cpu" else Target.of(default_device())
     if config.device == "cuda" and target.kind == "cpu":

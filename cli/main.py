@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..cluster.logs import configure_logs
+from ..api.logs import configure_logs
 from . import inspect as inspect_command
 from .batch import batch
 from .compare import compare

@@ -27,8 +27,8 @@ def pick_device(kind: str) -> "torch.device":
 
 def requests_for(models: list[str], prompts: Path | None, flags: RequestFlags) -> list["GenerateRequest"]:
     """One for each prompt; a file's own columns win over the flags. Seeds count up from --seed, or from 0."""
+    from ..client.batch.prompts import Row, read_prompts
     from ..client.exchange import build_request
-    from ..client.prompts import Row, read_prompts
     from ..demo import shapes
     from ..quantize.prompts import BUILT_IN
     from ..workers.model import BUNDLED

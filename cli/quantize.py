@@ -29,7 +29,7 @@ def quantize(
 
     The request options, such as --size and --steps, shape the calibration runs. Their seeds start at 0.
     """
-    from ..cluster.config import load_config
+    from ..api.config import load_config
     from ..quantize.denoiser import ERRORS, Recipe
     from ..quantize.pipeline import quantize_pipeline
 

@@ -26,7 +26,7 @@ def serve(
     log_prompts: Annotated[bool | None, flag("Put prompts in the log.", None, "--log-prompts")] = None,
 ) -> None:
     """Serve a model over gRPC. SIGTERM finishes the accepted requests first; Ctrl-C stops at once."""
-    from ..cluster.front import Credentials, check_ports
+    from ..gateway.server import Credentials, check_ports
 
     config = model_flags.to_config(
         model=model,

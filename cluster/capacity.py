@@ -2,7 +2,7 @@
 
 import ray
 
-from .config import Config
+from ..api.config import Config
 from .placement import Layout, PlacementError, Resources, lay_out, shortfall
 
 

@@ -13,11 +13,11 @@ from ray.exceptions import OutOfMemoryError, RayActorError, RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from ..api.config import Config
+from ..api.logs import configure_logs
+from ..gateway.topology import Replica, StartFailure, Topology
 from .capacity import free_resources, node_sizes
-from .config import Config
-from .logs import configure_logs
 from .placement import Layout, Placed, shortfall, strategy
-from .topology import Replica, StartFailure, Topology
 from .worker import LoadEngine, RankActor, Seat
 
 log = logging.getLogger(__name__)

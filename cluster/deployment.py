@@ -14,13 +14,13 @@ import ray
 from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from ..api.config import Config
+from ..api.request import ModelInfo
+from ..gateway.server import Credentials, Front
+from ..gateway.topology import Readiness, Topology
 from ..protos.transport import address
-from ..workers.request import ModelInfo
 from .capacity import place
-from .config import Config
 from .controller import Blueprint, Controller
-from .front import Credentials, Front
-from .topology import Readiness, Topology
 from .worker import LoadEngine
 
 log = logging.getLogger(__name__)

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..api.config import Config, ConfigError
+from ..api.request import ModelInfo
+from ..gateway.server import Credentials
 from ..kernels.backend import Target
-from ..kernels.choose import check_names
-from ..loader import hub
+from ..kernels.linear.choose import check_names
+from ..loader.files import hub
 from ..loader.load import default_device
 from ..workers.memory import check_fit
 from ..workers.model import Model
-from ..workers.request import ModelInfo
-from ..workers.survey import survey
-from .config import Config, ConfigError
-from .front import Credentials
+from ..workers.preflight import survey
 from .placement import PlacementError, lay_out, shortfall
 from .runtime import cluster_address, joined_ray, private_ray
 

@@ -7,7 +7,7 @@ reserves whole GPUs, one in each bundle of a placement group, and decides for it
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from .config import Stages
+from ..api.config import Stages
 
 Resources = Mapping[str, float]
 

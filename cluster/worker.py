@@ -13,18 +13,18 @@ from typing import TYPE_CHECKING, Any
 import psutil
 import ray
 
+from ..api.logs import configure_logs
+from ..api.model_options import ModelOptions
+from ..gateway.topology import StartFailure
 from ..protos.transport import is_loopback
 from ..protos.v1.api_pb2 import Worker
-from ..workers.engine import Engine
-from ..workers.options import ModelOptions
-from ..workers.runner import Runner
-from ..workers.server import StageServer
-from .logs import configure_logs
-from .topology import StartFailure
+from ..workers.rpc.engine import Engine
+from ..workers.rpc.runner import Runner
+from ..workers.rpc.server import StageServer
 
 if TYPE_CHECKING:
-    from ..loader.hub import Pins
-    from ..workers.group import Group, Meeting
+    from ..loader.files.hub import Pins
+    from ..workers.parallel.group import Group, Meeting
 
 log = logging.getLogger(__name__)
 
@@ -49,10 +49,10 @@ def load_stage(options: ModelOptions, seat: Seat, group: "Group | None", pins: "
     import diffusers
     import torch
 
-    from ..loader import hub
+    from ..loader.files import hub
     from ..loader.shard import Ranks
     from ..workers.model import Model
-    from ..workers.stage import Stage
+    from ..workers.stages.base import Stage
 
     gc.freeze()
     gc.enable()
@@ -104,7 +104,7 @@ class RankActor:
         folder = Path(ray.get_runtime_context().get_temp_dir())
 
         def listen() -> "Meeting":
-            from ..workers.group import open_store
+            from ..workers.parallel.group import open_store
 
             self._store, meeting = open_store(self._host, self._seat.size, folder)
             return meeting
@@ -138,7 +138,7 @@ class RankActor:
     def _build(self, meeting: "Meeting | None") -> Runner:
         seat, group = self._seat, None
         if meeting:
-            from ..workers.group import Group, find_store
+            from ..workers.parallel.group import Group, find_store
 
             store = self._store or find_store(meeting, seat.size)
             group = Group(store, seat.rank, seat.size, seat.device != "cpu", self._stall_timeout)

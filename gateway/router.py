@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 import grpc
 from grpc import StatusCode
 
+from ..api.request import STAGES
 from ..protos.internal.stage_pb2 import RunRequest
+from ..protos.link import StageLink
 from ..protos.v1.api_pb2 import GenerateRequest, Progress
 from ..protos.wire import WireError
-from ..workers.link import StageLink
-from ..workers.request import STAGES
-from ..workers.runner import SOURCE_LOST, Failure
+from ..workers.rpc.runner import SOURCE_LOST, Failure
 from .metrics import Metrics
 from .pool import Pool
 from .topology import Readiness, Topology

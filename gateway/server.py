@@ -12,12 +12,12 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from ..api.config import Config, ConfigError
+from ..api.logs import configure_logs
+from ..api.request import ModelInfo
 from ..protos.transport import SERVER_OPTIONS, RequireToken, address, is_loopback, read_token
 from ..protos.v1 import api_pb2, api_pb2_grpc
-from ..workers.request import ModelInfo
-from .config import Config, ConfigError
-from .gateway import Gateway
-from .logs import configure_logs
+from .service import Gateway
 from .topology import Readiness, Topology
 
 SERVICE = api_pb2.DESCRIPTOR.services_by_name["QuadtoneService"].full_name

@@ -11,13 +11,13 @@ from typing import Any
 
 from grpc import StatusCode
 
+from ..api.config import Config
+from ..api.request import STAGES, InvalidRequest, ModelInfo, resolve, single
 from ..protos.transport import QUEUE_FULL
 from ..protos.v1.api_pb2 import GenerateRequest, GenerateResponse, InfoRequest, InfoResponse, Output, Progress
 from ..protos.v1.api_pb2_grpc import QuadtoneServiceServicer
 from ..protos.wire import checksum, chunks
-from ..workers.request import STAGES, InvalidRequest, ModelInfo, resolve, single
-from ..workers.runner import Failure
-from .config import Config
+from ..workers.rpc.runner import Failure
 from .metrics import Metrics
 from .pool import Pool
 from .router import Job, Router

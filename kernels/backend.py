@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from .scheme import FULL, Scheme, Tensors, Weight
+from .schemes.base import FULL, Scheme, Tensors, Weight
 
 
 class BackendError(ValueError):

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from .attention import attention, attention_kernels, check_attention
+from .attention.fp8 import attention, attention_kernels, check_attention
 from .backend import Kernel, Problem, Target
-from .backends import BACKENDS
-from .backends.dense import DenseKernel
-from .backends.reference import ReferenceKernel
-from .check import Finding, absence, check, examine, miniature
-from .scheme import Scheme
+from .linear import BACKENDS
+from .linear.check import Finding, absence, check, examine, miniature
+from .linear.dense import DenseKernel
+from .linear.reference import ReferenceKernel
 from .schemes import Awq, Fp8, Int4, Mxfp4, Nvfp4
+from .schemes.base import Scheme
 from .synthetic import random_weight
 
 # A scheme of each kind that takes its own path through the kernels, and the rank that it comes with.

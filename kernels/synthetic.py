@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .backend import Problem
-from .scheme import Weight
+from .schemes.base import Weight
 
 
 def random_weight(problem: Problem, device: torch.device | str = "cpu", seed: int = 0, bias: bool = True) -> Weight:

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.backend import BackendError
-from ..kernels.choose import choose
-from ..kernels.scheme import OUT, Weight
+from ..kernels.linear.choose import choose
 from ..kernels.schemes import Dense
+from ..kernels.schemes.base import OUT, Weight
 from .errors import CheckpointError
 from .layers import FusedPart, Fusion, ParallelLinear, StandIn, SummedLinear
-from .plan import LayerPlan, Plan
-from .report import LayerReport, LoadReport
+from .planning.plan import LayerPlan, Plan
+from .planning.report import LayerReport, LoadReport
 from .shard import WHOLE
 from .stored import join
 

@@ -12,15 +12,15 @@ from torch import nn
 
 from ..kernels.backend import BackendError, Target
 from .errors import CheckpointError
-from .files import Checkpoint
+from .files.checkpoint import Checkpoint
+from .files.hub import Source
 from .fill import fill
-from .hub import Source
 from .layers import StandIn
-from .options import LoadOptions, check_ignore
-from .plan import make_plan
-from .report import LoadReport
+from .planning.options import LoadOptions, check_ignore
+from .planning.plan import make_plan
+from .planning.report import LoadReport
+from .planning.skeleton import build_skeleton
 from .shard import Ranks
-from .skeleton import build_skeleton
 
 log = logging.getLogger(__name__)
 

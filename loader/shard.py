@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..kernels.scheme import Axis, Side
-from .lazy import Index, Lazy
+from ..kernels.schemes.base import Axis, Side
+from .files.lazy import Index, Lazy
 
 Ranges = tuple[range, ...]
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..kernels.numbers import E4M3, from_e8m0
-from ..kernels.scheme import OUT, Scheme, Weight
+from ..kernels.schemes.base import OUT, Scheme, Weight
 from .errors import CheckpointError
-from .lazy import Lazy
+from .files.lazy import Lazy
 from .names import join, matches
 from .shard import Window
 

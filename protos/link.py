@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import grpc
 
-from ..protos.internal.stage_pb2 import FetchRequest, RunRequest, RunResponse
-from ..protos.internal.stage_pb2_grpc import StageServiceStub
-from ..protos.transport import CHANNEL_OPTIONS, DIRECT, bearer
-from ..protos.wire import Assembler
+from .internal.stage_pb2 import FetchRequest, RunRequest, RunResponse
+from .internal.stage_pb2_grpc import StageServiceStub
+from .transport import CHANNEL_OPTIONS, DIRECT, bearer
+from .wire import Assembler
 
 
 class StageLink:

@@ -16,9 +16,9 @@ from ..kernels.backend import Target
 from ..loader.fill import fill
 from ..loader.shard import Ranks
 from ..protos.v1.api_pb2 import GenerateRequest
-from ..workers.engine import stop_if_not_finite
-from ..workers.stage import Stage
-from ..workers.state import pack, unpack
+from ..workers.rpc.engine import stop_if_not_finite
+from ..workers.stages.base import Stage
+from ..workers.stages.state import pack, unpack
 from .statistics import Statistics
 from .stream import StreamedLinear, StreamedModel
 

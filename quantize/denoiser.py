@@ -13,15 +13,15 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..kernels.scheme import Scheme, Weight
 from ..kernels.schemes import Dense, Fp8, Int4, Nvfp4
+from ..kernels.schemes.base import Scheme, Weight
 from ..loader.dialects import fp8, svdquant
 from ..loader.errors import CheckpointError
-from ..loader.lazy import Lazy
+from ..loader.files.lazy import Lazy
 from ..loader.names import join
-from ..loader.options import LoadOptions
-from ..loader.plan import Plan
-from ..loader.settings import reason_to_skip
+from ..loader.planning.options import LoadOptions
+from ..loader.planning.plan import Plan
+from ..loader.planning.settings import reason_to_skip
 from ..workers.errors import NonFinite
 from .calibrate import Progress, Replay
 from .rounding import layer_error, quantize

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.numbers import E2M1_VALUES, divide, pack_nibbles
-from ..kernels.scheme import Scheme, Tensors
+from ..kernels.schemes.base import Scheme, Tensors
 
 GRIDS = {"nvfp4": E2M1_VALUES, "int4": (*range(8), *range(-8, 0))}  # the value of each code
 PANEL = 128  # inputs whose errors are passed on in one product

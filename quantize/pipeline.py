@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from ..loader.files import main_copies, read_json
-from ..loader.hub import SIDE_FILES
-from ..loader.options import check_ignore
+from ..api.model_options import ModelOptions
+from ..api.request import resolve, single
+from ..loader.files.checkpoint import main_copies, read_json
+from ..loader.files.hub import SIDE_FILES
+from ..loader.planning.options import check_ignore
 from ..protos.v1.api_pb2 import GenerateRequest
 from ..workers.model import INDEXES, SETTINGS_FILE
-from ..workers.options import ModelOptions
-from ..workers.request import resolve, single
 from .calibrate import Progress, Replay, record, recorded
 from .denoiser import FORMAT_VERSION, Denoiser, Recipe, Row
 from .staging import check_free, staged, whole_file

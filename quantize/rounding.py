@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..kernels.backends.reference import activations
-from ..kernels.scheme import Scheme, Tensors, Weight
+from ..kernels.linear.reference import activations
+from ..kernels.schemes.base import Scheme, Tensors, Weight
 
 CHUNK = 1 << 18  # weights
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..api.model_options import ModelOptions
 from ..kernels.backend import Target
-from ..kernels.scheme import Tensors
 from ..kernels.schemes import Dense
+from ..kernels.schemes.base import Tensors
 from ..loader.layers import StandIn
-from ..loader.plan import LayerPlan, Plan
+from ..loader.planning.plan import LayerPlan, Plan
 from ..loader.shard import Ranks
 from ..workers.model import Model, is_quantizable
-from ..workers.options import ModelOptions
 
 
 class StreamedLinear(StandIn):

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..kernels.backends.reference import activations
-from ..kernels.scheme import Scheme, Weight
+from ..kernels.linear.reference import activations
+from ..kernels.schemes.base import Scheme, Weight
 from .gptq import compensate
 from .rounding import dequantize, quantize
 from .statistics import Statistics

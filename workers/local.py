@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import torch
 
+from ..api.model_options import ModelOptions
+from ..api.request import STAGES, resolve
 from ..kernels.backend import Target
 from ..loader.shard import Ranks
 from ..protos.v1.api_pb2 import GenerateRequest
 from .memory import check_fit
 from .model import Model
-from .options import ModelOptions
-from .request import STAGES, resolve
-from .stage import Stage
-from .survey import survey
+from .preflight import survey
+from .stages.base import Stage
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..api.request import lora_weights
 from ..loader.errors import CheckpointError, listing
-from ..loader.hub import Source
-from ..loader.lora import Adapted, attach
-from ..loader.lora_file import Pair, read_pairs
-from ..loader.lora_match import match_pairs
-from ..loader.plan import Plan
+from ..loader.files.hub import Source
+from ..loader.lora.file import Pair, read_pairs
+from ..loader.lora.layers import Adapted, attach
+from ..loader.lora.match import match_pairs
+from ..loader.planning.plan import Plan
 from ..protos.v1.api_pb2 import GenerateRequest
-from .request import lora_weights
 
 if TYPE_CHECKING:
     from .model import Model

@@ -15,9 +15,9 @@ import torch
 
 from ..kernels.schemes import Dense
 from ..loader.errors import CheckpointError
-from ..loader.offload import RESIDENT_BLOCKS, block_names
-from ..loader.plan import Plan, make_plan
+from ..loader.planning.plan import Plan, make_plan
 from ..loader.shard import Ranks
+from .accelerate.offload import RESIDENT_BLOCKS, block_names
 
 Plans = Mapping[str, Mapping[str, Plan]]  # by stage and component
 

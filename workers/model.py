@@ -8,19 +8,19 @@ from typing import Any
 
 from torch import nn
 
+from ..api.model_options import ModelOptions
+from ..api.request import ModelInfo, with_defaults
 from ..kernels.backend import Target
 from ..loader.architectures import architecture_of
 from ..loader.errors import CheckpointError
-from ..loader.files import Checkpoint, read_json
-from ..loader.hub import Source
+from ..loader.files.checkpoint import Checkpoint, read_json
+from ..loader.files.hub import Source
 from ..loader.load import compute_dtype
-from ..loader.options import LoadOptions
-from ..loader.plan import Plan, make_plan
+from ..loader.planning.options import LoadOptions
+from ..loader.planning.plan import Plan, make_plan
+from ..loader.planning.skeleton import build_skeleton
 from ..loader.shard import Ranks
-from ..loader.skeleton import build_skeleton
 from .families import FAMILIES
-from .options import ModelOptions
-from .request import ModelInfo, with_defaults
 
 DEMO = Path(__file__).parent.parent / "demo" / "model"
 BUNDLED: dict[str, dict[str, str]] = {"demo": {"transformer": "transformer_svdquant"}, "demo-dense": {}}

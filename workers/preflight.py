@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 
+from ..api.request import STAGES
 from ..kernels.backend import BackendError, Target
 from ..loader.errors import CheckpointError
-from ..loader.options import check_ignore
-from ..loader.plan import Plan
+from ..loader.planning.options import check_ignore
+from ..loader.planning.plan import Plan
 from ..loader.shard import Ranks
 from .lora import check_adapters
 from .model import Model
-from .request import STAGES
 
 Survey = dict[str, dict[str, Plan]]  # rank 0's plans, by stage and component
 
@@ -35,7 +35,7 @@ def survey(model: Model, degrees: Mapping[str, int], target: Target) -> Survey:
     if model.options.lora:
         check_adapters(model, {name: plan for stage in plans.values() for name, plan in stage.items()})
     if model.options.attention == "fp8":
-        from ..loader.attention import attention_refusal
+        from .accelerate.attention import attention_refusal
 
         if reason := attention_refusal(target):
             raise BackendError(f"--attention fp8 cannot run on {target}: it {reason}")

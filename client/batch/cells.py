@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..protos.v1.api_pb2 import GenerateRequest
-from .text import CONTROL
+from ...api.text import CONTROL
+from ...protos.v1.api_pb2 import GenerateRequest
 
 FIELDS = GenerateRequest.DESCRIPTOR.fields_by_name
 PICTURES = ("first_frame", "last_frame")

@@ -10,9 +10,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from ...api.text import BadLine, open_text
+from ..exchange import build_request
 from .cells import PICTURES, columns, known_column, read_cells
-from .exchange import build_request
-from .text import BadLine, open_text
 
 TABLES, JSON = (".csv", ".tsv", ".tab"), (".jsonl", ".ndjson", ".json")
 DELIMITERS = ",;\t|"

@@ -12,13 +12,13 @@ from typing import Any
 
 from grpc import StatusCode
 
-from ..protos.transport import QUEUE_FULL
-from ..protos.v1.api_pb2 import InfoResponse
-from .client import Client
-from .exchange import RequestError
+from ...protos.transport import QUEUE_FULL
+from ...protos.v1.api_pb2 import InfoResponse
+from ..client import Client
+from ..exchange import RequestError
+from ..result import Result, numbered
 from .manifest import Manifest
-from .plan import Task
-from .result import Result, numbered
+from .tasks import Task
 
 EVERY_ROW_WOULD_FAIL = (StatusCode.UNAVAILABLE, StatusCode.UNAUTHENTICATED, StatusCode.UNIMPLEMENTED)
 QUEUE_PAUSE = 0.25

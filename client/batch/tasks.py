@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ..protos.v1.api_pb2 import InfoResponse
+from ...protos.v1.api_pb2 import InfoResponse
 from .cells import PICTURES
 from .manifest import OUTPUT_NAME, Manifest
 from .prompts import Row

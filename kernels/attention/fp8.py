@@ -7,11 +7,11 @@ import math
 import torch
 from torch import Tensor
 
-from .backend import BackendError, Target
-from .backends.gpu.hardware import capability, has_fp8, two_sum_step
-from .check import CLOSE, LOOSE, Finding, examine, installed
-from .numbers import E4M3_MAX, divide, to_e4m3
-from .synthetic import relative_error
+from ..backend import BackendError, Target
+from ..linear.check import CLOSE, LOOSE, Finding, examine, installed
+from ..linear.gpu.hardware import capability, has_fp8, two_sum_step
+from ..numbers import E4M3_MAX, divide, to_e4m3
+from ..synthetic import relative_error
 
 PROBABILITY_BITS = 8  # the top probability of a tile of keys is scaled to 2^8, which uses most of e4m3's range
 WIDEST_HEAD = 128
@@ -152,7 +152,7 @@ def _fp8_attention(q: Tensor, k: Tensor, v: Tensor, keep: Tensor | None, scale: 
     target = Target.of(q.device)
     if kernel == "reference":
         return reference_attention(q, k, v, keep, scale, two_sum_step(target))
-    from .backends.gpu.triton_attention import flashinfer_attention, triton_attention
+    from .triton_attention import flashinfer_attention, triton_attention
 
     with torch.cuda.device_of(q):
         if kernel == "flashinfer" and keep is None and q.shape[3] in (64, 128) and q.dtype.itemsize == 2:

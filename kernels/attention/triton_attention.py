@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...attention import PROBABILITY_BITS
-from ...backend import Target
-from .hardware import FNUZ, byte_type, stages, two_sum_step
+from ..backend import Target
+from ..linear.gpu.hardware import FNUZ, byte_type, stages, two_sum_step
+from .fp8 import PROBABILITY_BITS
 from .triton_attention_inputs import quantize_heads
 
 _QUERIES = tl.constexpr(128)

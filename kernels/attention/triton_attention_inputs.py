@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .hardware import LIMITS
-from .triton_numbers import scale_for, to_byte
+from ..linear.gpu.hardware import LIMITS
+from ..linear.gpu.triton_numbers import scale_for, to_byte
 
 _PARTS = tl.constexpr(32)  # programs that share a head. Their results are combined in a fixed order, with no atomics
 _ROWS = tl.constexpr(32)

@@ -8,11 +8,11 @@ from importlib.util import find_spec
 
 import torch
 
-from .backend import Kernel, Problem
-from .backends.gpu.base import GpuKernel
-from .backends.reference import ReferenceKernel
-from .scheme import Weight
-from .synthetic import random_weight, relative_error
+from ..backend import Kernel, Problem
+from ..schemes.base import Weight
+from ..synthetic import random_weight, relative_error
+from .gpu.base import GpuKernel
+from .reference import ReferenceKernel
 
 CLOSE = 0.01  # the same arithmetic: a few bfloat16 roundings of 0.2% each
 LOOSE = 0.06  # up to three FP8 roundings, of 2.7% each, that the reference does not share

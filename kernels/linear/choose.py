@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from .backend import BackendError, Kernel, Problem
-from .backends import BACKENDS
-from .backends.dense import DenseKernel
-from .backends.gpu.hardware import has_fp8
-from .backends.reference import ReferenceKernel
+from ..backend import BackendError, Kernel, Problem
+from ..schemes import Dense, Fp8, Int4, Mxfp4, Nvfp4
+from ..schemes.base import FULL, Weight
+from . import BACKENDS
 from .check import absence, check, miniature
-from .scheme import FULL, Weight
-from .schemes import Dense, Fp8, Int4, Mxfp4, Nvfp4
+from .dense import DenseKernel
+from .gpu.hardware import has_fp8
+from .reference import ReferenceKernel
 
 ACTIVATIONS = {"auto": None, "4": 4, "8": 8, "full": FULL}
 

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from ..backend import Kernel, Problem
-from ..scheme import FULL, Scheme, Tensors
 from ..schemes import Fp8
+from ..schemes.base import FULL, Scheme, Tensors
 
 
 class ReferenceKernel(Kernel):

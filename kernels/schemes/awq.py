@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..numbers import divide, pack_nibbles, spread, unpack_nibbles
-from ..scheme import FULL, OUT, Axis, Field, Scheme, Tensors
+from .base import FULL, OUT, Axis, Field, Scheme, Tensors
 
 GROUP = 64
 

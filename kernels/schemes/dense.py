@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..scheme import FULL, IN, OUT, Field, Scheme, Tensors
+from .base import FULL, IN, OUT, Field, Scheme, Tensors
 
 
 @dataclass(frozen=True)

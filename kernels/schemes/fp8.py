@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..numbers import E4M3, E4M3_MAX, divide, group_amax, spread, to_e4m3
-from ..scheme import FULL, IN, OUT, Axis, Field, Scheme, Tensors
+from .base import FULL, IN, OUT, Axis, Field, Scheme, Tensors
 
 
 @dataclass(frozen=True)

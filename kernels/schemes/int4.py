@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..numbers import divide, group_amax, pack_nibbles, spread, unpack_nibbles
-from ..scheme import FULL, OUT, Axis, Field, Scheme, Tensors
+from .base import FULL, OUT, Axis, Field, Scheme, Tensors
 
 GROUP = 64
 GELU_SHIFT = 0.171875  # lifts the lowest value of a tanh-GELU above zero

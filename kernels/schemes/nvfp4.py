@@ -18,7 +18,7 @@ from ..numbers import (
     to_e4m3,
     unpack_nibbles,
 )
-from ..scheme import FULL, OUT, Axis, Field, Scheme, Tensors
+from .base import FULL, OUT, Axis, Field, Scheme, Tensors
 
 GROUP = 16
 

@@ -4,7 +4,7 @@ import torch
 
 from ...kernels.numbers import E4M3
 from ..errors import CheckpointError, listing
-from ..files import Checkpoint
+from ..files.checkpoint import Checkpoint
 from ..stored import OTHER_MODELS, Contents
 from . import bare, comfy, compressed_tensors, fp8, modelopt, nunchaku, nunchaku_lite, svdquant
 from .base import Dialect, quantization_config

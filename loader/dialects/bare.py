@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from ...kernels.numbers import E4M3, E4M3_MAX
-from ...kernels.scheme import FULL
+from ...kernels.schemes.base import FULL
 from ..errors import CheckpointError
-from ..files import Checkpoint
-from ..lazy import Lazy
+from ..files.checkpoint import Checkpoint
+from ..files.lazy import Lazy
 from ..stored import Contents, StoredLinear
 from .base import Dialect, quantization_config
 from .fp8 import fp8_layer, unit_scale

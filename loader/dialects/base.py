@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
-from ..files import Checkpoint
-from ..lazy import Index, Lazy
+from ..files.checkpoint import Checkpoint
+from ..files.lazy import Index, Lazy
 from ..stored import Contents
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from ...kernels.numbers import E4M3
-from ...kernels.scheme import FULL
+from ...kernels.schemes.base import FULL
 from ..errors import CheckpointError
-from ..files import Checkpoint, parse_json
-from ..lazy import FLOATS, Lazy
+from ..files.checkpoint import Checkpoint, parse_json
+from ..files.lazy import FLOATS, Lazy
 from ..names import join
 from ..stored import DENOISER_PREFIXES, OTHER_MODELS, Contents, StoredLinear
 from .base import Dialect, quantization_config, section

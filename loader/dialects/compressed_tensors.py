@@ -3,9 +3,9 @@
 from typing import Any
 
 from ...kernels.numbers import E4M3
-from ...kernels.scheme import FULL
+from ...kernels.schemes.base import FULL
 from ..errors import CheckpointError
-from ..files import Checkpoint
+from ..files.checkpoint import Checkpoint
 from ..names import join
 from ..stored import Contents, StoredLinear
 from .base import Dialect, names_in, quantization_config, reciprocal, section, setting

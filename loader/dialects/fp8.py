@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ...kernels.numbers import E4M3, from_e8m0, spread
-from ...kernels.scheme import Weight
 from ...kernels.schemes import Fp8
+from ...kernels.schemes.base import Weight
 from ..errors import CheckpointError
-from ..files import Checkpoint
-from ..lazy import FLOATS, Lazy
+from ..files.checkpoint import Checkpoint
+from ..files.lazy import FLOATS, Lazy
 from ..stored import Contents, StoredLinear, join
 from .base import Dialect, names_in, quantization_config, setting
 from .ignored import cross_check

@@ -7,8 +7,8 @@ import torch
 
 from ...kernels.numbers import E4M3
 from ..errors import CheckpointError
-from ..files import Checkpoint
-from ..lazy import Lazy
+from ..files.checkpoint import Checkpoint
+from ..files.lazy import Lazy
 from ..names import join
 from ..stored import Contents, StoredLinear
 from .base import Dialect, names_in, quantization_config, reciprocal, section, setting

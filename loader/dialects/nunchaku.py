@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...kernels.numbers import E4M3
 from ..errors import CheckpointError
-from ..files import Checkpoint
+from ..files.checkpoint import Checkpoint
 from ..names import join
 from ..stored import Contents
 from .base import Dialect, quantization_config, section, setting

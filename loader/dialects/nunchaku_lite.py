@@ -1,7 +1,7 @@
 """diffusers' `quant_method: nunchaku_lite`: Nunchaku's packing, under stock names, with signed activations."""
 
 from ..errors import CheckpointError
-from ..files import Checkpoint
+from ..files.checkpoint import Checkpoint
 from ..names import join
 from ..stored import Contents
 from .base import Dialect, names_in, quantization_config, section, setting

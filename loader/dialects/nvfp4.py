@@ -5,7 +5,7 @@ import torch
 from ...kernels.numbers import E4M3
 from ...kernels.schemes import Nvfp4
 from ..errors import CheckpointError
-from ..lazy import Lazy
+from ..files.lazy import Lazy
 from ..stored import StoredLinear
 from .base import outer_scale
 from .tiles import Tiling

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...kernels.numbers import E4M3
 from ...kernels.schemes import Awq, Int4, Nvfp4
 from ..errors import CheckpointError
-from ..lazy import Index, Lazy
+from ..files.lazy import Index, Lazy
 from ..names import join
 from ..stored import Contents, StoredLinear
 from .base import outer_scale

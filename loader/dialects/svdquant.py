@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ...kernels.numbers import E4M3
-from ...kernels.scheme import Scheme, Weight
 from ...kernels.schemes import Int4, Nvfp4
+from ...kernels.schemes.base import Scheme, Weight
 from ..errors import CheckpointError
-from ..files import Checkpoint
-from ..lazy import Lazy
+from ..files.checkpoint import Checkpoint
+from ..files.lazy import Lazy
 from ..stored import Contents, StoredLinear, join
 from .base import Dialect, names_in, outer_scale, quantization_config, setting
 from .ignored import cross_check

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..lazy import Index, Lazy
+from ..files.lazy import Index, Lazy
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .errors import CheckpointError, listing
+from ..errors import CheckpointError, listing
 from .header import File, LocalFile, read_header
 from .lazy import Lazy
 

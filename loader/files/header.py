@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .errors import CheckpointError, listing
+from ..errors import CheckpointError, listing
 from .lazy import Index, Lazy
 
 DTYPES = {

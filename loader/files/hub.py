@@ -10,8 +10,8 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
-from .errors import CheckpointError
-from .files import Checkpoint, main_copies, open_checkpoint
+from ..errors import CheckpointError
+from .checkpoint import Checkpoint, main_copies, open_checkpoint
 from .header import LocalFile
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?")

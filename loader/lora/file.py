@@ -6,9 +6,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from .errors import CheckpointError, listing
-from .files import Checkpoint
-from .lazy import Lazy
+from ..errors import CheckpointError, listing
+from ..files.checkpoint import Checkpoint
+from ..files.lazy import Lazy
 
 # The first that fits wins. A name with none of these is the transformer's.
 COMPONENTS = {

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from ..kernels.scheme import IN, OUT
-from .errors import CheckpointError
-from .layers import ParallelLinear, StandIn
-from .lora_file import Pair
-from .plan import Plan
+from ...kernels.schemes.base import IN, OUT
+from ..errors import CheckpointError
+from ..layers import ParallelLinear, StandIn
+from ..planning.plan import Plan
+from .file import Pair
 
 Factors = tuple[Tensor, Tensor]  # down (inputs, rank) and up (outputs, rank), of one rank's shard
 

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from .architectures import flux_names, minimax_h3, wan_names
-from .errors import CheckpointError, listing
-from .lazy import Lazy
-from .lora_file import Pair
-from .names import join
-from .plan import Plan
-from .stored import Contents
+from ..architectures import flux_names, minimax_h3, wan_names
+from ..errors import CheckpointError, listing
+from ..files.lazy import Lazy
+from ..names import join
+from ..planning.plan import Plan
+from ..stored import Contents
+from .file import Pair
 
 # kohya writes dots as underscores. These parts of the model authors' names have underscores of their own.
 _AUTHORS = (*flux_names.AUTHOR, *wan_names.AUTHOR, *minimax_h3.AUTHOR, "qkv_proj", "adaln_proj")

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from ..kernels.numbers import E4M3
-from ..kernels.scheme import FULL
-from ..kernels.schemes import Dense, Fp8, Nvfp4
-from .architectures.base import Architecture, lookup
-from .dialects.bare import bare_layer
-from .errors import CheckpointError, listing
-from .lazy import FLOATS, Index, Lazy
-from .shard import Split, Window
-from .stored import Contents, StoredLinear, join
+from ...kernels.numbers import E4M3
+from ...kernels.schemes import Dense, Fp8, Nvfp4
+from ...kernels.schemes.base import FULL
+from ..architectures.base import Architecture, lookup
+from ..dialects.bare import bare_layer
+from ..errors import CheckpointError, listing
+from ..files.lazy import FLOATS, Index, Lazy
+from ..shard import Split, Window
+from ..stored import Contents, StoredLinear, join
 
 COMPARED_ROWS = 4096  # of tied tensors at a time, so that two whole copies are never mapped
 

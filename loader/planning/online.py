@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..kernels.scheme import Scheme, Weight
-from ..kernels.schemes import Fp8, Mxfp4
-from .errors import CheckpointError
-from .lazy import Lazy
-from .shard import Window
-from .stored import StoredLinear
+from ...kernels.schemes import Fp8, Mxfp4
+from ...kernels.schemes.base import Scheme, Weight
+from ..errors import CheckpointError
+from ..files.lazy import Lazy
+from ..shard import Window
+from ..stored import StoredLinear
 
 METHODS: dict[str, Scheme] = {"fp8": Fp8(), "mxfp4": Mxfp4()}
 CHUNK = 1 << 20  # weights rounded at a time, which bounds the float32 temporaries

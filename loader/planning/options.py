@@ -1,9 +1,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..kernels.choose import check_names
-from .errors import CheckpointError
-from .names import matches
+from ...kernels.linear.choose import check_names
+from ..errors import CheckpointError
+from ..names import matches
 from .online import METHODS
 
 

@@ -8,22 +8,22 @@ from functools import partial
 import torch
 from torch import nn
 
-from ..kernels.backend import BackendError, Problem, Target
-from ..kernels.choose import Choice, choose
-from ..kernels.scheme import OUT, Axis
-from .architectures import architecture_of
-from .architectures.base import Architecture, lookup
-from .dialects import interpret
-from .dialects.fp8 import with_finer_blocks
-from .errors import CheckpointError
-from .files import Checkpoint
-from .lazy import Lazy
+from ...kernels.backend import BackendError, Problem, Target
+from ...kernels.linear.choose import Choice, choose
+from ...kernels.schemes.base import OUT, Axis
+from ..architectures import architecture_of
+from ..architectures.base import Architecture, lookup
+from ..dialects import interpret
+from ..dialects.fp8 import with_finer_blocks
+from ..errors import CheckpointError
+from ..files.checkpoint import Checkpoint
+from ..files.lazy import Lazy
+from ..shard import COLUMN, Ranks, Split, Window
+from ..stored import StoredLinear
 from .match import match
 from .options import LoadOptions
 from .report import LayerReport, LoadReport
 from .settings import apply_options
-from .shard import COLUMN, Ranks, Split, Window
-from .stored import StoredLinear
 
 LARGEST_DEGREE = 16  # that a message suggests
 

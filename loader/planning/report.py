@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
-from ..kernels.choose import Choice
+from ...kernels.linear.choose import Choice
 
 
 @dataclass(frozen=True)

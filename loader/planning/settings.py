@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from ..kernels.scheme import Scheme
-from ..kernels.schemes import Dense
-from .architectures.base import Architecture
-from .errors import CheckpointError
+from ...kernels.schemes import Dense
+from ...kernels.schemes.base import Scheme
+from ..architectures.base import Architecture
+from ..errors import CheckpointError
+from ..stored import StoredLinear
 from .online import METHODS, OnlineLinear
 from .options import LoadOptions
-from .stored import StoredLinear
 
 
 def apply_options(

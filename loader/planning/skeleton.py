@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .architectures import ARCHITECTURES, STAND_INS
-from .errors import CheckpointError
+from ..architectures import ARCHITECTURES, STAND_INS
+from ..errors import CheckpointError
 
 
 def build_skeleton(config: dict[str, Any], dtype: torch.dtype, class_name: str | None = None) -> nn.Module:

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..workers.video import encode_mp4
+from ...workers.media.video import encode_mp4
 from .metrics import IDENTICAL
 
 GAIN = 8  # of the difference picture

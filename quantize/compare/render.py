@@ -19,10 +19,10 @@ from typing import Any
 
 import torch
 
-from ..protos.v1.api_pb2 import GenerateRequest
-from ..workers.local import LocalPipeline
-from ..workers.options import ModelOptions
-from ..workers.request import STAGES
+from ...api.model_options import ModelOptions
+from ...api.request import STAGES
+from ...protos.v1.api_pb2 import GenerateRequest
+from ...workers.local import LocalPipeline
 
 
 def render(

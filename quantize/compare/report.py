@@ -12,18 +12,18 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from ..kernels.backend import Target
-from ..protos.v1.api_pb2 import GenerateRequest
-from ..workers.memory import WillNotFit, check_fit
-from ..workers.model import Model
-from ..workers.options import ModelOptions
-from ..workers.request import resolve, single
-from ..workers.survey import survey
-from .calibrate import Progress
+from ...api.model_options import ModelOptions
+from ...api.request import resolve, single
+from ...kernels.backend import Target
+from ...protos.v1.api_pb2 import GenerateRequest
+from ...workers.memory import WillNotFit, check_fit
+from ...workers.model import Model
+from ...workers.preflight import survey
+from ..calibrate import Progress
+from ..staging import staged
 from .metrics import Metric, load_lpips, psnr, sound_snr, ssim, summarize
 from .page import figures, page
 from .render import render
-from .staging import staged
 
 FORMAT_VERSION = 1
 PAGE, REPORT = "index.html", "report.json"

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from quadtone.cluster.config import Config, ConfigError, load_config
+from quadtone.api.config import Config, ConfigError, load_config
 
 CLEAN = """\
 # For the café

@@ -9,7 +9,7 @@ import torch
 
 @pytest.fixture(scope="module")
 def main():
-    return runpy.run_path(str(Path(__file__).parent.parent / "benchmarks" / "gpu.py"))["main"]
+    return runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "gpu.py"))["main"]
 
 
 def test_the_small_mode_checks_and_times_every_section(main, capsys):

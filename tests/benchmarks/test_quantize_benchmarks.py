@@ -3,7 +3,7 @@ from pathlib import Path
 
 
 def benchmark(name):
-    return runpy.run_path(str(Path(__file__).parent.parent / "benchmarks" / f"{name}.py"))
+    return runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / f"{name}.py"))
 
 
 def test_the_quality_benchmark_and_the_bundled_model():

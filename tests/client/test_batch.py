@@ -18,8 +18,8 @@ from quadtone.cli import batch as command
 from quadtone.cli.connect import Endpoint
 from quadtone.cli.main import app
 from quadtone.client import Output
-from quadtone.client.manifest import open_manifest
-from quadtone.client.plan import served_model
+from quadtone.client.batch.manifest import open_manifest
+from quadtone.client.batch.tasks import served_model
 from quadtone.protos.v1.api_pb2 import InfoResponse
 from support import fake_stage
 from support.serving import LocalService, until
@@ -212,7 +212,7 @@ def test_every_replica_works_at_once(tmp_path):
 
 
 def test_replicas_that_load_later_get_work(tmp_path, monkeypatch):
-    monkeypatch.setattr("quadtone.client.batch.RECOUNT_INTERVAL", 0.01)
+    monkeypatch.setattr("quadtone.client.batch.run.RECOUNT_INTERVAL", 0.01)
     together, added = threading.Barrier(6, timeout=10), []
 
     class Stage(fake_stage.FakeStage):

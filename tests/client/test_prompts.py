@@ -3,7 +3,7 @@ import tracemalloc
 
 import pytest
 
-from quadtone.client.prompts import PromptFileError, read_prompts
+from quadtone.client.batch.prompts import PromptFileError, read_prompts
 
 EXPECTED = [
     ("a café, at “dusk”", {"seed": 0, "guidance": 3.5, "negative_prompt": "blur"}),

@@ -20,7 +20,7 @@ from support.serving import free_port, until
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 MODEL, PROMPT = "demo", "a red circle on black"
 MANY_STEPS = 100  # a request that is still running when a stop command gets through
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quadtone.cluster.config import StageConfig, Stages, load_config
+from quadtone.api.config import StageConfig, Stages, load_config
 from quadtone.cluster.placement import lay_out, shortfall, strategy
 
 

@@ -1,4 +1,4 @@
-"""The Helm chart, rendered by Helm and judged by a Kubernetes API server. tests/test_jobs.py runs what it renders."""
+"""The Helm chart, rendered by Helm and judged by a Kubernetes API server. test_jobs.py runs what it renders."""
 
 import base64
 import copy
@@ -12,8 +12,8 @@ from importlib.metadata import version
 import pytest
 import yaml
 
-from quadtone.client.prompts import read_prompts
-from quadtone.cluster.config import KEYS, load_config
+from quadtone.api.config import KEYS, load_config
+from quadtone.client.batch.prompts import read_prompts
 from quadtone.cluster.placement import lay_out, shortfall
 from support.chart import CHART, DEPLOY, EXAMPLES, Release, api_server, container, helm, plain_environment
 from support.serving import until

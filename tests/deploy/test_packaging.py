@@ -13,8 +13,8 @@ from PIL import Image
 from quadtone.demo.shapes import classify
 from support.commands import user_environment
 
-ROOT = Path(__file__).parent.parent
-PACKAGES = ("cli", "client", "cluster", "demo", "kernels", "loader", "protos", "quantize", "workers")
+ROOT = Path(__file__).parents[2]
+PACKAGES = ("api", "cli", "client", "cluster", "demo", "gateway", "kernels", "loader", "protos", "quantize", "workers")
 
 
 @pytest.fixture(scope="module")

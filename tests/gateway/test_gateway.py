@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from safetensors.numpy import load_file
 
 from quadtone.client import AsyncClient, Client, RequestError, exchange
-from quadtone.cluster.topology import StartFailure
+from quadtone.gateway.topology import StartFailure
 from quadtone.protos.v1.api_pb2 import GenerateRequest
 from quadtone.protos.v1.api_pb2_grpc import QuadtoneServiceStub
 from support.fake_stage import FakeStage

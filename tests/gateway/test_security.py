@@ -9,10 +9,10 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from quadtone.api.config import Config, ConfigError
 from quadtone.client import RequestError, exchange
-from quadtone.cluster.config import Config, ConfigError
-from quadtone.cluster.front import Credentials
-from quadtone.workers.link import StageLink
+from quadtone.gateway.server import Credentials
+from quadtone.protos.link import StageLink
 from support.serving import SECRET, LocalService, on_loop
 
 

@@ -8,13 +8,13 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as exact
 
-from quadtone.kernels import attention as module
-from quadtone.kernels.attention import attention, choose_attention, reference_attention
+from quadtone.kernels.attention import fp8 as module
+from quadtone.kernels.attention.fp8 import attention, choose_attention, reference_attention
 from quadtone.kernels.backend import BackendError, Target
-from quadtone.kernels.backends.gpu.hardware import two_sum_step
-from quadtone.kernels.check import Finding
+from quadtone.kernels.linear.check import Finding
+from quadtone.kernels.linear.gpu.hardware import two_sum_step
 from quadtone.kernels.synthetic import relative_error
-from quadtone.loader.attention import attention_refusal, use_fp8_attention
+from quadtone.workers.accelerate.attention import attention_refusal, use_fp8_attention
 from support.flux import enliven, tiny_transformer, transformer_inputs
 from support.triton_layers import CPU, posing_as, row_error, target
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from quadtone.kernels import check as checking
-from quadtone.kernels import choose as choosing
 from quadtone.kernels.backend import BackendError, Target
-from quadtone.kernels.backends.reference import ReferenceKernel
-from quadtone.kernels.choose import choose
-from quadtone.kernels.scheme import FULL
+from quadtone.kernels.linear import check as checking
+from quadtone.kernels.linear import choose as choosing
+from quadtone.kernels.linear.choose import choose
+from quadtone.kernels.linear.reference import ReferenceKernel
 from quadtone.kernels.schemes import Awq, Dense, Fp8, Int4, Mxfp4, Nvfp4
+from quadtone.kernels.schemes.base import FULL
 from support.triton_layers import CPU, problem_for
 
 
@@ -188,8 +188,8 @@ def test_the_check_is_small_runs_once_for_each_kind_and_disturbs_nothing(backend
 def test_planning_imports_no_gpu_library():
     code = (
         "import sys, torch\n"
-        "from quadtone.kernels.choose import Nvfp4, Problem, choose\n"
-        "from quadtone.loader.attention import attention_refusal\n"
+        "from quadtone.kernels.linear.choose import Nvfp4, Problem, choose\n"
+        "from quadtone.workers.accelerate.attention import attention_refusal\n"
         "from quadtone.kernels.backend import Target\n"
         "choose(Problem(Nvfp4(), 128, 128, 32, 4, torch.bfloat16, Target('cuda', 'sm100')), backend='flashinfer')\n"
         "print(sorted({'triton', 'flashinfer', 'diffusers'} & sys.modules.keys()))"

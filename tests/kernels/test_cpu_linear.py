@@ -9,12 +9,12 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from quadtone.kernels.backend import BackendError, Problem, Target
-from quadtone.kernels.backends.cpu import ExpandKernel, W4A4Kernel, isa, threads
-from quadtone.kernels.backends.reference import ReferenceKernel
-from quadtone.kernels.choose import choose
+from quadtone.kernels.linear.choose import choose
+from quadtone.kernels.linear.cpu import ExpandKernel, W4A4Kernel, isa, threads
+from quadtone.kernels.linear.reference import ReferenceKernel
 from quadtone.kernels.numbers import E4M3
-from quadtone.kernels.scheme import FULL, Weight
 from quadtone.kernels.schemes import Awq, Dense, Fp8, Int4, Mxfp4, Nvfp4
+from quadtone.kernels.schemes.base import FULL, Weight
 from quadtone.kernels.synthetic import random_weight, relative_error
 
 CASES = {

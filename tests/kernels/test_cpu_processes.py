@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from quadtone.kernels.backends import cpu
+from quadtone.kernels.linear import cpu
 
 # Prints what a routine computed, and whether it came from the cache. It leaves torch out, to start quickly.
 PROBE = """
@@ -25,11 +25,11 @@ print(result.value, "cached" if jit._loaded[0].cache_hits else "compiled")
 
 PLAIN_PROCESSOR = """
 import sys, torch
-from quadtone.kernels.choose import choose
+from quadtone.kernels.linear.choose import choose
 assert "numba" not in sys.modules
 from quadtone.kernels.backend import Problem, Target
-from quadtone.kernels.backends.cpu import isa
-from quadtone.kernels.backends.reference import ReferenceKernel
+from quadtone.kernels.linear.cpu import isa
+from quadtone.kernels.linear.reference import ReferenceKernel
 from quadtone.kernels.schemes import Nvfp4
 from quadtone.kernels.synthetic import random_weight, relative_error
 
@@ -94,6 +94,6 @@ def test_a_processor_without_extensions():
 
 
 def test_the_benchmark_runs():
-    table = output(start(Path(__file__).parents[1] / "benchmarks" / "cpu.py", "--small")).splitlines()
+    table = output(start(Path(__file__).parents[2] / "benchmarks" / "cpu.py", "--small")).splitlines()
     assert "| INT4 | NVFP4 | FP8 |" in table[-4]
     assert table[-1].startswith("| 2 | 16 | 128 |")

@@ -6,11 +6,10 @@ import typer
 from typer.testing import CliRunner
 
 from quadtone.cli.doctor import doctor
-from quadtone.kernels import check
 from quadtone.kernels import doctor as clinic
-from quadtone.kernels.backends import cpu
-from quadtone.kernels.backends.reference import ReferenceKernel
-from quadtone.kernels.check import Finding
+from quadtone.kernels.linear import check, cpu
+from quadtone.kernels.linear.check import Finding
+from quadtone.kernels.linear.reference import ReferenceKernel
 from support.triton_layers import CPU, posing_as
 
 SIZES = clinic.Sizes(rows=8, features=64, tokens=16, heads=1)

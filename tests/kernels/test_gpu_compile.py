@@ -12,11 +12,11 @@ import torch
 
 pytest.importorskip("triton")
 
-from quadtone.kernels.backends.gpu import FlashInferFp8Kernel, TorchKernel, TritonKernel
-from quadtone.kernels.backends.gpu.hardware import has_fp8
-from quadtone.kernels.backends.gpu.triton_attention import triton_attention
-from quadtone.kernels.backends.gpu.triton_gemm import finish
+from quadtone.kernels.attention.triton_attention import triton_attention
 from quadtone.kernels.doctor import SAMPLES
+from quadtone.kernels.linear.gpu import FlashInferFp8Kernel, TorchKernel, TritonKernel
+from quadtone.kernels.linear.gpu.hardware import has_fp8
+from quadtone.kernels.linear.gpu.triton_gemm import finish
 from quadtone.kernels.schemes import Fp8, Int4, Mxfp4, Nvfp4
 from quadtone.kernels.synthetic import random_weight
 from support.triton_compiler import assembly, recorded, spilled_bytes

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from quadtone.kernels.attention import attention, attention_kernels, check_attention
+from quadtone.kernels.attention.fp8 import attention, attention_kernels, check_attention
 from quadtone.kernels.backend import Problem, Target
-from quadtone.kernels.check import CLOSE, absence, check
-from quadtone.kernels.choose import choose
 from quadtone.kernels.doctor import SAMPLES, candidates
+from quadtone.kernels.linear.check import CLOSE, absence, check
+from quadtone.kernels.linear.choose import choose
 from quadtone.kernels.synthetic import random_weight, relative_error
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

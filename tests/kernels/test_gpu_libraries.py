@@ -11,14 +11,14 @@ import torch
 
 pytest.importorskip("triton")
 
-from quadtone.kernels.attention import check_attention
-from quadtone.kernels.backends.gpu import CutlassKernel, FbgemmKernel, FlashInferFp8Kernel, FlashInferKernel
-from quadtone.kernels.backends.gpu.layouts import swizzle
-from quadtone.kernels.backends.reference import ReferenceKernel
-from quadtone.kernels.check import check
+from quadtone.kernels.attention.fp8 import check_attention
+from quadtone.kernels.linear.check import check
+from quadtone.kernels.linear.gpu import CutlassKernel, FbgemmKernel, FlashInferFp8Kernel, FlashInferKernel
+from quadtone.kernels.linear.gpu.layouts import swizzle
+from quadtone.kernels.linear.reference import ReferenceKernel
 from quadtone.kernels.numbers import E4M3
-from quadtone.kernels.scheme import FULL
 from quadtone.kernels.schemes import Fp8, Nvfp4
+from quadtone.kernels.schemes.base import FULL
 from quadtone.kernels.schemes.nvfp4 import _round
 from quadtone.kernels.synthetic import random_weight, relative_error
 from support.triton_interpreter import interpreted

@@ -7,14 +7,14 @@ import torch
 
 pytest.importorskip("triton")
 
-from quadtone.kernels.backends.gpu import TorchKernel, TritonKernel, layouts
-from quadtone.kernels.backends.gpu.hardware import FNUZ
-from quadtone.kernels.backends.gpu.triton_decode import expand
-from quadtone.kernels.backends.gpu.triton_quantize import quantize4, quantize8
-from quadtone.kernels.backends.reference import ReferenceKernel, activations
+from quadtone.kernels.linear.gpu import TorchKernel, TritonKernel, layouts
+from quadtone.kernels.linear.gpu.hardware import FNUZ
+from quadtone.kernels.linear.gpu.triton_decode import expand
+from quadtone.kernels.linear.gpu.triton_quantize import quantize4, quantize8
+from quadtone.kernels.linear.reference import ReferenceKernel, activations
 from quadtone.kernels.numbers import E4M3, from_e2m1, from_e8m0, spread, to_e4m3, unpack_nibbles
-from quadtone.kernels.scheme import FULL, Weight
 from quadtone.kernels.schemes import Awq, Fp8, Int4, Mxfp4, Nvfp4
+from quadtone.kernels.schemes.base import FULL, Weight
 from quadtone.kernels.synthetic import random_weight, relative_error
 from support.triton_interpreter import interpreted
 from support.triton_layers import awkward_input, emulated_scaled_mm, problem_for, row_error, unswizzled

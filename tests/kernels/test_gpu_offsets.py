@@ -5,8 +5,8 @@ import torch
 
 pytest.importorskip("triton")
 
-from quadtone.kernels.backends.gpu import TritonKernel
-from quadtone.kernels.backends.reference import ReferenceKernel
+from quadtone.kernels.linear.gpu import TritonKernel
+from quadtone.kernels.linear.reference import ReferenceKernel
 from quadtone.kernels.schemes import Fp8, Nvfp4
 from quadtone.kernels.synthetic import random_weight
 from support.triton_compiler import recorded

@@ -6,12 +6,12 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 pytest.importorskip("triton")
 
-from quadtone.kernels import choose
-from quadtone.kernels.backends.gpu import TorchKernel, TritonKernel
+from quadtone.kernels.linear import choose
+from quadtone.kernels.linear.gpu import TorchKernel, TritonKernel
 from quadtone.kernels.schemes import Nvfp4
 from quadtone.kernels.synthetic import random_weight
 from quadtone.loader import load_model
-from quadtone.loader.attention import use_fp8_attention
+from quadtone.workers.accelerate.attention import use_fp8_attention
 from support.flux import tiny_transformer, transformer_inputs
 from support.triton_interpreter import interpreted
 from support.triton_layers import CPU, awkward_input, emulated_scaled_mm, posing_as, problem_for

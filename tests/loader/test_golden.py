@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from quadtone.kernels.backends.reference import activations
+from quadtone.kernels.linear.reference import activations
 from quadtone.kernels.numbers import from_e2m1, spread, unpack_nibbles
 from quadtone.kernels.schemes import Mxfp4
 from quadtone.kernels.synthetic import relative_error

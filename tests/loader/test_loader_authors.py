@@ -11,7 +11,7 @@ from quadtone.kernels.synthetic import relative_error
 from quadtone.loader import load_into, load_model
 from quadtone.loader.architectures.flux_names import adopt_flux_names
 from quadtone.loader.architectures.wan_names import adopt_wan_names
-from quadtone.loader.lazy import Lazy
+from quadtone.loader.files.lazy import Lazy
 from quadtone.loader.stored import Contents
 from support.checkpoints import module_of, write_checkpoint
 from support.dialects import E4M3, codes, half

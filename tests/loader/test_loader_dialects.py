@@ -13,10 +13,10 @@ from quadtone.loader import CheckpointError, load_into
 from quadtone.loader.architectures.base import Architecture
 from quadtone.loader.dialects import interpret
 from quadtone.loader.dialects.packed import CODES
-from quadtone.loader.files import open_checkpoint
-from quadtone.loader.lazy import Lazy
-from quadtone.loader.options import LoadOptions
-from quadtone.loader.plan import make_plan
+from quadtone.loader.files.checkpoint import open_checkpoint
+from quadtone.loader.files.lazy import Lazy
+from quadtone.loader.planning.options import LoadOptions
+from quadtone.loader.planning.plan import make_plan
 from quadtone.loader.shard import COLUMN, ROW, Ranks
 from support.checkpoints import module_of, run_split, write_checkpoint
 from support.dialects import E4M3, LAYERS, MODULATION, K, Sample, codes, half, module, sample, scale, text

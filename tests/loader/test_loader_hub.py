@@ -7,15 +7,15 @@ import pytest
 import torch
 from huggingface_hub import constants
 
+from quadtone.api.model_options import ModelOptions
 from quadtone.kernels.backend import Target
 from quadtone.loader import CheckpointError, load_model
-from quadtone.loader import hub as hub_module
+from quadtone.loader.files import hub as hub_module
+from quadtone.loader.files.hub import Source
 from quadtone.loader.fill import fill
-from quadtone.loader.hub import Source
 from quadtone.loader.shard import Ranks
 from quadtone.workers.model import Model
-from quadtone.workers.options import ModelOptions
-from quadtone.workers.survey import survey
+from quadtone.workers.preflight import survey
 from support.flux import transformer_inputs
 from support.hub import Hub
 

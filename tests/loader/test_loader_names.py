@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from quadtone.kernels.backend import Problem, Target
-from quadtone.kernels.scheme import Weight
 from quadtone.kernels.schemes import Awq, Dense, Fp8, Int4, Mxfp4, Nvfp4
+from quadtone.kernels.schemes.base import Weight
 from quadtone.kernels.synthetic import random_weight, relative_error
 from quadtone.loader import CheckpointError
-from quadtone.loader.lazy import Lazy
+from quadtone.loader.files.lazy import Lazy
 from quadtone.loader.names import renamer
 from quadtone.loader.shard import Split, Window
 from quadtone.loader.stored import Contents, StoredLinear

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from quadtone.kernels.backend import Target
-from quadtone.loader.files import open_checkpoint
-from quadtone.loader.options import LoadOptions
-from quadtone.loader.plan import make_plan
+from quadtone.loader.files.checkpoint import open_checkpoint
+from quadtone.loader.planning.options import LoadOptions
+from quadtone.loader.planning.plan import make_plan
+from quadtone.loader.planning.skeleton import build_skeleton
 from quadtone.loader.shard import Ranks
-from quadtone.loader.skeleton import build_skeleton
 from support.sparse import write_sparse
 
 
@@ -54,7 +54,7 @@ def test_wan_a14b_in_fp8_blocks_divides_over_eight_ranks(reference_data, tmp_pat
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_the_load_benchmark_runs(tmp_path):
-    script = Path(__file__).parent.parent / "benchmarks" / "load.py"
+    script = Path(__file__).parents[2] / "benchmarks" / "load.py"
     command = [sys.executable, script, "--small", "--json", "--repeats", "1", "--scratch", tmp_path]
     rows = map(json.loads, subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines())
     held = {(row["checkpoint"], row["load"]): row["held"] for row in rows}

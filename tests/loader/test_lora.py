@@ -7,22 +7,22 @@ import torch
 from diffusers.loaders import lora_conversion_utils as converters
 from safetensors.torch import load_file, save_file
 
+from quadtone.api.model_options import ModelOptions
 from quadtone.kernels.backend import Target
 from quadtone.kernels.synthetic import relative_error
 from quadtone.loader import CheckpointError
-from quadtone.loader.files import open_checkpoint
+from quadtone.loader.files.checkpoint import open_checkpoint
 from quadtone.loader.fill import fill
-from quadtone.loader.lora import attach
-from quadtone.loader.lora_file import read_pairs
-from quadtone.loader.lora_match import match_pairs
+from quadtone.loader.lora.file import read_pairs
+from quadtone.loader.lora.layers import attach
+from quadtone.loader.lora.match import match_pairs
 from quadtone.loader.shard import Ranks, Window
 from quadtone.protos.v1.api_pb2 import GenerateRequest
 from quadtone.quantize.denoiser import Recipe
 from quadtone.quantize.pipeline import quantize_pipeline
 from quadtone.workers.lora import Adapters, _read
 from quadtone.workers.model import Model
-from quadtone.workers.options import ModelOptions
-from quadtone.workers.survey import survey
+from quadtone.workers.preflight import survey
 from support.flux import REQUEST, tiny_transformer, transformer_inputs
 from support.stages import CPU, assert_differs, assert_matches, generate, load_stages, run_stages
 
@@ -122,8 +122,8 @@ def test_it_equals_the_dequantized_model_with_the_lora_merged(tiny_flux, tmp_pat
 
 def summed_layer(group, folder, source, x):
     from quadtone.loader.architectures.base import Architecture
-    from quadtone.loader.options import LoadOptions
-    from quadtone.loader.plan import make_plan
+    from quadtone.loader.planning.options import LoadOptions
+    from quadtone.loader.planning.plan import make_plan
     from quadtone.loader.shard import Split
     from support.checkpoints import module_of
 

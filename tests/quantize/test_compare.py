@@ -18,10 +18,10 @@ from quadtone.cli.flags import RequestFlags
 from quadtone.cli.main import app
 from quadtone.cli.offline import requests_for
 from quadtone.demo import shapes
-from quadtone.loader.hub import Source
-from quadtone.quantize import compare as comparing
-from quadtone.quantize import render
-from quadtone.quantize.metrics import psnr, ssim, summarize
+from quadtone.loader.files.hub import Source
+from quadtone.quantize.compare import render
+from quadtone.quantize.compare import report as comparing
+from quadtone.quantize.compare.metrics import psnr, ssim, summarize
 from quadtone.workers import memory
 from support.flux import REQUEST
 from support.stages import generate, load_stages

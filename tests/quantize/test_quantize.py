@@ -8,6 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
+from quadtone.api.model_options import ModelOptions
+from quadtone.api.request import resolve
 from quadtone.cli.main import app
 from quadtone.kernels.synthetic import relative_error
 from quadtone.loader import CheckpointError, load_model
@@ -21,9 +23,7 @@ from quadtone.quantize.pipeline import quantize_pipeline
 from quadtone.quantize.staging import staged
 from quadtone.quantize.stream import StreamedModel
 from quadtone.workers.model import Model
-from quadtone.workers.options import ModelOptions
-from quadtone.workers.request import resolve
-from quadtone.workers.state import unpack
+from quadtone.workers.stages.state import unpack
 from support.families import picture
 from support.flux import REQUEST, transformer_inputs
 from support.stages import CPU, generate, load_stages

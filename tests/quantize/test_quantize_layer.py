@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from quadtone.kernels.scheme import Weight
 from quadtone.kernels.schemes import Fp8, Int4, Nvfp4
+from quadtone.kernels.schemes.base import Weight
 from quadtone.quantize import rounding
 from quadtone.quantize.gptq import compensate
 from quadtone.quantize.rounding import layer_error

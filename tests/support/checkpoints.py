@@ -8,10 +8,10 @@ from torch import nn
 
 from quadtone.kernels.backend import Target
 from quadtone.loader.architectures.base import Architecture
-from quadtone.loader.files import open_checkpoint
+from quadtone.loader.files.checkpoint import open_checkpoint
 from quadtone.loader.fill import fill
-from quadtone.loader.options import LoadOptions
-from quadtone.loader.plan import make_plan
+from quadtone.loader.planning.options import LoadOptions
+from quadtone.loader.planning.plan import make_plan
 from quadtone.loader.shard import Ranks
 
 

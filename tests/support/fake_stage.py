@@ -6,10 +6,10 @@ import time
 
 import numpy as np
 
+from quadtone.api.request import ModelInfo
 from quadtone.protos.v1.api_pb2 import Worker
 from quadtone.workers.errors import OutOfMemory
-from quadtone.workers.media import Media
-from quadtone.workers.request import ModelInfo
+from quadtone.workers.media.output import Media
 
 INFO = ModelInfo(
     name="fake",

@@ -5,8 +5,8 @@ import re
 
 import torch
 
-from quadtone.kernels.scheme import Weight
 from quadtone.kernels.schemes import Fp8, Nvfp4
+from quadtone.kernels.schemes.base import Weight
 from quadtone.loader.dialects.svdquant import write_config, write_layer
 from support.checkpoints import write_checkpoint
 

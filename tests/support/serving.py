@@ -9,12 +9,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+from quadtone.api.config import load_config
 from quadtone.client import Client
-from quadtone.cluster.config import load_config
-from quadtone.cluster.front import Credentials, Front
-from quadtone.cluster.topology import Replica, Topology
-from quadtone.workers.runner import Runner
-from quadtone.workers.server import StageServer
+from quadtone.gateway.server import Credentials, Front
+from quadtone.gateway.topology import Replica, Topology
+from quadtone.workers.rpc.runner import Runner
+from quadtone.workers.rpc.server import StageServer
 from support import fake_stage
 
 SECRET = "between-stages"

@@ -3,14 +3,14 @@
 import torch
 from safetensors.torch import load
 
+from quadtone.api.model_options import ModelOptions
+from quadtone.api.request import STAGES, resolve
 from quadtone.kernels.synthetic import relative_error
 from quadtone.loader.shard import Ranks
 from quadtone.protos.v1.api_pb2 import GenerateRequest
 from quadtone.workers.model import Model
-from quadtone.workers.options import ModelOptions
-from quadtone.workers.request import STAGES, resolve
-from quadtone.workers.stage import Stage
-from quadtone.workers.state import unpack
+from quadtone.workers.stages.base import Stage
+from quadtone.workers.stages.state import unpack
 
 CPU = torch.device("cpu")
 

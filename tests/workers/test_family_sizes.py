@@ -10,17 +10,17 @@ import torch
 
 from quadtone.kernels.backend import Target
 from quadtone.loader import CheckpointError
-from quadtone.loader.files import open_checkpoint
-from quadtone.loader.options import LoadOptions
-from quadtone.loader.plan import make_plan
+from quadtone.loader.files.checkpoint import open_checkpoint
+from quadtone.loader.planning.options import LoadOptions
+from quadtone.loader.planning.plan import make_plan
+from quadtone.loader.planning.skeleton import build_skeleton
 from quadtone.loader.shard import Ranks
-from quadtone.loader.skeleton import build_skeleton
 from support.sparse import write_sparse
 
 
 @pytest.fixture
 def script(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "benchmarks")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     return importlib.import_module
 
 

@@ -5,21 +5,22 @@ import re
 import pytest
 import torch
 
-from quadtone.cluster.config import load_config
+from quadtone.api.config import load_config
+from quadtone.api.model_options import ModelOptions
+from quadtone.api.request import resolve
 from quadtone.cluster.launch import check_model
 from quadtone.kernels.backend import Target
 from quadtone.loader.fill import fill
-from quadtone.loader.offload import RESIDENT_BLOCKS, Offload, block_names
 from quadtone.loader.shard import Ranks
 from quadtone.protos.v1.api_pb2 import GenerateRequest
-from quadtone.workers import memory, stage
-from quadtone.workers.cache import PromptCache
+from quadtone.workers import memory
+from quadtone.workers.accelerate.offload import RESIDENT_BLOCKS, Offload, block_names
 from quadtone.workers.errors import Cancelled
 from quadtone.workers.memory import WillNotFit, check_fit, device_bytes
 from quadtone.workers.model import Model
-from quadtone.workers.options import ModelOptions
-from quadtone.workers.request import resolve
-from quadtone.workers.survey import survey
+from quadtone.workers.preflight import survey
+from quadtone.workers.stages import base as stage
+from quadtone.workers.stages.prompt_cache import PromptCache
 from support.families import REQUESTS, picture
 from support.stages import CPU, generate, load_stages, run_stages
 
@@ -91,7 +92,7 @@ def test_loading_for_offload_leaves_nothing_on_the_device(tiny, monkeypatch):
 
 
 def test_offloaded_tensors_keep_their_strides_and_ties(monkeypatch):
-    monkeypatch.setattr("quadtone.loader.offload.PIECE", 100)
+    monkeypatch.setattr("quadtone.workers.accelerate.offload.PIECE", 100)
     model = torch.nn.ModuleDict({"blocks": torch.nn.ModuleList(torch.nn.Linear(7, 7) for _ in range(4))})
     model.blocks[3].bias = model.blocks[0].bias
     model.blocks[1].weight.data = model.blocks[1].weight.data.T

@@ -9,7 +9,9 @@ import pytest
 import torch
 from PIL import Image
 
-from quadtone.cluster.config import load_config
+from quadtone.api.config import load_config
+from quadtone.api.model_options import ModelOptions
+from quadtone.api.request import resolve
 from quadtone.cluster.launch import check_model
 from quadtone.kernels.synthetic import relative_error
 from quadtone.loader import CheckpointError
@@ -18,10 +20,8 @@ from quadtone.protos.v1.api_pb2 import GenerateRequest
 from quadtone.workers.errors import NonFinite
 from quadtone.workers.local import LocalPipeline
 from quadtone.workers.model import Model
-from quadtone.workers.options import ModelOptions
-from quadtone.workers.request import resolve
-from quadtone.workers.stage import Stage
-from quadtone.workers.state import unpack
+from quadtone.workers.stages.base import Stage
+from quadtone.workers.stages.state import unpack
 from support.flux import REQUEST, diffusers_result, save_tiny_flux, tiny_transformer
 
 CPU = torch.device("cpu")

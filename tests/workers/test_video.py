@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
+from quadtone.api import pictures
+from quadtone.api.model_options import ModelOptions
+from quadtone.api.pictures import BadPicture, read_picture
 from quadtone.protos.v1.api_pb2 import GenerateRequest
-from quadtone.workers import pictures
 from quadtone.workers.errors import NonFinite
 from quadtone.workers.local import LocalPipeline
-from quadtone.workers.media import Media
-from quadtone.workers.options import ModelOptions
-from quadtone.workers.pictures import BadPicture, read_picture
-from quadtone.workers.video import Sound, encode_mp4
+from quadtone.workers.media.output import Media
+from quadtone.workers.media.video import Sound, encode_mp4
 from support.families import REQUESTS
 
 RED, WHITE = (200, 30, 40), (255, 255, 255)

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ..kernels.attention import attention, attention_refusal, choose_attention
-from ..kernels.backend import BackendError
+from ...kernels.attention.fp8 import attention, attention_refusal, choose_attention
+from ...kernels.backend import BackendError
 
 __all__ = ["attention_refusal", "use_fp8_attention"]
 

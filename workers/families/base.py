@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from ...api.pictures import read_picture
+from ...api.request import ModelInfo
 from ...loader.errors import CheckpointError
 from ...protos.v1.api_pb2 import GenerateRequest
-from ..media import Media
-from ..pictures import read_picture
-from ..request import ModelInfo
+from ..media.output import Media
 
 if TYPE_CHECKING:
     from ..model import Model

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ...api.request import ModelInfo
 from ...protos.v1.api_pb2 import GenerateRequest
-from ..media import Media
-from ..request import ModelInfo
+from ..media.output import Media
 from .base import Family
 
 

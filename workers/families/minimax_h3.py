@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ...api.request import Canvas, ModelInfo
 from ...loader.errors import CheckpointError
 from ...protos.v1.api_pb2 import GenerateRequest
-from ..media import Media
-from ..request import Canvas, ModelInfo
-from ..video import Sound
+from ..media.output import Media
+from ..media.video import Sound
 from .base import Family
 
 if TYPE_CHECKING:

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ...api.request import ModelInfo
 from ...loader.errors import CheckpointError
 from ...protos.v1.api_pb2 import GenerateRequest
-from ..media import Media
-from ..request import ModelInfo
+from ..media.output import Media
 from .base import Family
 
 # Settings of the transformer that only other pipelines can run.

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from ...api.pictures import blank_picture
+from ...api.request import MAX_FRAMES, MAX_SIDE, ModelInfo
 from ...loader.errors import CheckpointError
 from ...protos.v1.api_pb2 import GenerateRequest
-from ..media import Media
-from ..pictures import blank_picture
-from ..request import MAX_FRAMES, MAX_SIDE, ModelInfo
+from ..media.output import Media
 from .base import Family
 
 if TYPE_CHECKING:

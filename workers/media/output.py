@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from PIL import Image, PngImagePlugin
 from safetensors.numpy import save
 
-from ..protos.v1.api_pb2 import GenerateRequest
-from .errors import NonFinite
+from ...protos.v1.api_pb2 import GenerateRequest
+from ..errors import NonFinite
 from .video import Sound, encode_mp4
 
 FORMAT_VERSION = 1

@@ -11,8 +11,8 @@ from typing import cast
 import torch
 import torch.distributed as dist
 
-from ..loader.shard import Ranks
-from ..protos.transport import is_loopback
+from ...loader.shard import Ranks
+from ...protos.transport import is_loopback
 
 JOIN_TIMEOUT = timedelta(minutes=10)
 FOREVER = timedelta(days=3650)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from ..protos.v1.api_pb2 import GenerateRequest, Worker
-from .errors import NonFinite
+from ...protos.v1.api_pb2 import GenerateRequest, Worker
+from ..errors import NonFinite
 
 # Called after each denoising step with the steps done, the steps in all, and whether the latents are finite.
 # It raises to stop the stage.

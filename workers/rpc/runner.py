@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 from grpc import StatusCode
 
-from ..protos.v1.api_pb2 import GenerateRequest
+from ...protos.v1.api_pb2 import GenerateRequest
+from ..errors import Cancelled, NonFinite, WorkerBroken
 from .engine import Engine, stop_if_not_finite
-from .errors import Cancelled, NonFinite, WorkerBroken
 
 if TYPE_CHECKING:
-    from .group import Group
+    from ..parallel.group import Group
 
 log = logging.getLogger(__name__)
 

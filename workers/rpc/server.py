@@ -9,12 +9,12 @@ from typing import Any
 
 import grpc
 
-from ..protos.internal.stage_pb2 import FetchRequest, FetchResponse, RunRequest, RunResponse
-from ..protos.internal.stage_pb2_grpc import StageServiceServicer, add_StageServiceServicer_to_server
-from ..protos.transport import SERVER_OPTIONS, RequireToken, address
-from ..protos.wire import WireError, checksum, chunks
-from .errors import Cancelled
-from .link import StageLink
+from ...protos.internal.stage_pb2 import FetchRequest, FetchResponse, RunRequest, RunResponse
+from ...protos.internal.stage_pb2_grpc import StageServiceServicer, add_StageServiceServicer_to_server
+from ...protos.link import StageLink
+from ...protos.transport import SERVER_OPTIONS, RequireToken, address
+from ...protos.wire import WireError, checksum, chunks
+from ..errors import Cancelled
 from .runner import SOURCE_LOST, Failure, Runner
 
 log = logging.getLogger(__name__)

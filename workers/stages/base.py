@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from diffusers.modular_pipelines import PipelineState
 
-from ..kernels.backend import Target
-from ..loader.fill import fill
-from ..loader.offload import Offload
-from ..loader.report import LoadReport
-from ..loader.shard import Ranks
-from ..protos.v1.api_pb2 import GenerateRequest, Worker
+from ...kernels.backend import Target
+from ...loader.fill import fill
+from ...loader.planning.report import LoadReport
+from ...loader.shard import Ranks
+from ...protos.v1.api_pb2 import GenerateRequest, Worker
+from ..accelerate.offload import Offload
+from ..errors import OutOfMemory, WorkerBroken
+from ..lora import Adapters
+from ..memory import check_fit, is_streamed
+from ..model import Model
+from ..rpc.engine import OnStep, stop_if_not_finite
 from .blocks import needed_after, split_stages, watch_steps
-from .cache import PromptCache
-from .engine import OnStep, stop_if_not_finite
-from .errors import OutOfMemory, WorkerBroken
-from .lora import Adapters
-from .memory import check_fit, is_streamed
-from .model import Model
+from .prompt_cache import PromptCache
 from .state import pack, unpack
 
 log = logging.getLogger(__name__)
@@ -153,7 +153,7 @@ class Stage:
 
     def _accelerate(self, transformer: Any) -> None:
         if self.model.options.attention == "fp8":
-            from ..loader.attention import use_fp8_attention
+            from ..accelerate.attention import use_fp8_attention
 
             self.settings["attention"] = use_fp8_attention(transformer, self.device)
         if self.model.options.compile:

@@ -9,7 +9,7 @@ from diffusers.modular_pipelines import (
     SequentialPipelineBlocks,
 )
 
-from .request import STAGES
+from ...api.request import STAGES
 
 
 def split_stages(blocks: Any) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import hashlib
 from collections import OrderedDict
 
-from ..protos.v1.api_pb2 import GenerateRequest
+from ...protos.v1.api_pb2 import GenerateRequest
 
 CACHE_BYTES = 256 << 20
 

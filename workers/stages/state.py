@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from ..protos.wire import WireError
-from .errors import NonFinite
+from ...protos.wire import WireError
+from ..errors import NonFinite
 
 TREE = "tree"
 

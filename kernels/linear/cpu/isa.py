@@ -51,7 +51,7 @@ ISAS = {
 @cache
 def available() -> tuple[Isa, ...]:
     """Those that this processor has, best first. NUMBA_CPU_FEATURES overrides what it reports."""
-    from .jit import processor  # here, because numba takes a second to import
+    from .jit import processor
 
     features = processor().features.split(",")
     return tuple(isa for isa in ISAS.values() if all(f"+{need}" in features for need in isa.needs))

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ...backend import BackendError, Kernel, Problem
-from ...scheme import FULL, Tensors, Weight
 from ...schemes import Awq, Dense, Fp8, Int4, Mxfp4, Nvfp4
+from ...schemes.base import FULL, Tensors, Weight
 from . import isa
 from .packing import NAMES, pack
 from .recipe import STEP, WHOLE_ROW, Format, Recipe, Rounding, dtype_name
@@ -22,7 +22,7 @@ _library.define("cpu_linear(Tensor x, Tensor[] tensors, int out_features, str re
 
 @cache
 def _launcher() -> Callable[[Tensor, list[Tensor], int, str], Tensor]:
-    from .launch import linear  # here, because numba takes a second to import
+    from .launch import linear
 
     return linear
 

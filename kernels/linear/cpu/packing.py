@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...numbers import E4M3
-from ...scheme import Weight
+from ...schemes.base import Weight
 from .recipe import STEP
 
 NAMES = ("codes", "scales", "outer", "bias", "smooth", "input_scale", "down", "up")  # in the order of `drivers.Job`

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...backend import Kernel, Problem
-from ...scheme import FULL, Tensors, Weight
+from ...schemes.base import FULL, Tensors, Weight
 from .hardware import is_supported
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...backend import Problem
 from ...numbers import E4M3
-from ...scheme import FULL, Tensors, Weight
+from ...schemes.base import FULL, Tensors, Weight
 from . import layouts
 from .base import GpuKernel
 from .hardware import byte_type, has_fp4, has_fp8

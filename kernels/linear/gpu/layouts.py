@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...backend import Problem
-from ...scheme import Tensors, Weight
 from ...schemes import Fp8
+from ...schemes.base import Tensors, Weight
 from .hardware import FNUZ, LIMITS, byte_type
 
 RANK_STEP = 32  # the low-rank branch is padded to a multiple of this

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...backend import Problem
-from ...scheme import Tensors, Weight
+from ...schemes.base import Tensors, Weight
 from . import layouts
 from .base import GpuKernel
 from .hardware import byte_type, capability

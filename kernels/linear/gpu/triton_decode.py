@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...backend import Problem
-from ...scheme import Tensors
+from ...schemes.base import Tensors
 from .hardware import LIMITS
 from .layouts import RANK_STEP, input_group
 from .triton_numbers import from_e2m1, from_e4m3, from_e8m0, to_byte

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...backend import Problem
 from ...numbers import E4M3
-from ...scheme import Tensors
+from ...schemes.base import Tensors
 from .hardware import stages, two_sum_step
 from .layouts import FP4_STEP, RANK_STEP
 

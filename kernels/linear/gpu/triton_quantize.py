@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...scheme import Tensors
+from ...schemes.base import Tensors
 from .hardware import LIMITS
 from .triton_numbers import from_e8m0, magnitude_bits, scale_for, to_byte, to_e2m1
 

@@ -1,0 +1,1 @@
+"""Prompt files, and the folder of results that a batch keeps."""

@@ -1,0 +1,1 @@
+"""FP8 attention. Only the triton_* modules import Triton."""

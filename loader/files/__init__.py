@@ -1,0 +1,1 @@
+"""Finding files and reading their bytes. Nothing here knows what they mean."""

@@ -1,0 +1,1 @@
+"""The first half of loading: every decision, from headers alone. `loader/fill.py` is the second."""

@@ -1,0 +1,1 @@
+"""Results as the bytes of a file."""

@@ -1,0 +1,1 @@
+"""How the ranks of one replica divide its work."""

@@ -1,0 +1,1 @@
+"""Encode, denoise and decode: slices of diffusers' blocks, each with the models that it runs."""
