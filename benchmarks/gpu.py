@@ -210,8 +210,8 @@ def _quantize(model: Any, setting: Setting, label: str) -> str:
 def _quantized(dense: Tensor, bias: Tensor, problem: Problem) -> Weight:
     """An arbitrary smoothing and low-rank branch cost the same time as calibrated ones."""
     (n, k), tensors = dense.shape, {"bias": bias}
-    if problem.rank:
-        down, up = (dense.new_empty(size, problem.rank).normal_(std=0.005).to(problem.dtype) for size in (k, n))
+    if problem.svd_rank:
+        down, up = (dense.new_empty(size, problem.svd_rank).normal_(std=0.005).to(problem.dtype) for size in (k, n))
         tensors |= {"down": down, "up": up, "smooth": dense.new_ones(k)}
         dense = dense - up.float() @ down.float().T
     return Weight(problem.scheme, n, k, tensors | problem.scheme.quantize(dense))

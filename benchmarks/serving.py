@@ -33,8 +33,8 @@ SIZES = {"encode": 4 << 20, "denoise": 1 << 19, "decode": 1 << 20}
 class FixedDelay:
     """A stage that sleeps, so that a small machine can stand for many GPUs."""
 
-    def __init__(self, seat: Any, group: object) -> None:
-        self.stage = seat.stage
+    def __init__(self, spec: Any, group: object) -> None:
+        self.stage = spec.stage
 
     def run(self, request: GenerateRequest, inputs: bytes, on_step: OnStep) -> bytes:
         steps, start = request.steps if self.stage == "denoise" else 1, time.monotonic()

@@ -39,7 +39,7 @@ def batch(
     from ..client.batch.manifest import NAME, open_manifest
     from ..client.batch.prompts import Problems, read_prompts
     from ..client.batch.run import Batch, window
-    from ..client.batch.tasks import plan, served_model
+    from ..client.batch.tasks import pending_tasks, served_model
     from ..client.exchange import build_request
 
     defaults = request_flags.options()
@@ -68,7 +68,7 @@ def batch(
         served = connect() if server_flags.server else None
         identity = served_model(served[1]) if served else _own_model(model_flags.to_config(model=model))
         manifest = stack.enter_context(open_manifest(out))
-        tasks, failed = plan(rows, defaults, identity, manifest), list["Task"]()
+        tasks, failed = pending_tasks(rows, defaults, identity, manifest), list["Task"]()
         say(f"{len(rows)} rows: {len(rows) - len(tasks)} already done, {len(tasks)} to do")
         if not tasks:
             return

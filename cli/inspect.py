@@ -21,13 +21,13 @@ def inspect(
     from ..kernels.backend import Target
     from ..loader.load import default_device
     from ..workers.model import Model
-    from ..workers.preflight import survey
+    from ..workers.preflight import preflight
 
     target = Target("cpu") if config.device == "cpu" else Target.of(default_device())
     if config.device == "cuda" and target.kind == "cpu":
         raise ValueError("torch finds no GPU here to choose back ends for; --dtype bfloat16 gives a GPU's sizes")
     loaded = Model(config.model_options(), target.kind)
-    stages = survey(loaded, config.degrees, target)
+    stages = preflight(loaded, config.degrees, target)
     plans: dict[str, tuple[str, Plan]] = {}
     for stage, models in reversed(stages.items()):
         for name, plan in reversed(models.items()):

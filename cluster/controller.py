@@ -18,7 +18,7 @@ from ..api.logs import configure_logs
 from ..gateway.topology import Replica, StartFailure, Topology
 from .capacity import free_resources, node_sizes
 from .placement import Layout, Placed, shortfall, strategy
-from .worker import LoadEngine, RankActor, Seat
+from .worker import LoadEngine, RankActor, WorkerSpec
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class Blueprint:
     log_level: int
     secret: str = field(repr=False)
 
-    def island_name(self, index: int) -> str:
+    def group_name(self, index: int) -> str:
         return f"{self.name}-{index}"
 
 
@@ -78,26 +78,26 @@ class Controller:
 
     async def _run(self) -> None:
         layout = self._blueprint.layout
-        islands = [await self._reserve(index) for index in range(len(layout.islands))]
-        await asyncio.gather(*(self._keep(placed, islands[placed.island]) for placed in layout.replicas))
+        groups = [await self._reserve(index) for index in range(len(layout.groups))]
+        await asyncio.gather(*(self._keep(placed, groups[placed.group]) for placed in layout.replicas))
 
     async def _reserve(self, index: int) -> PlacementGroup:
-        name, bundles = self._blueprint.island_name(index), self._blueprint.layout.islands[index]
+        name, bundles = self._blueprint.group_name(index), self._blueprint.layout.groups[index]
         with suppress(ValueError):
             return ray.util.get_placement_group(name)
         free = await asyncio.to_thread(free_resources)
-        island = ray.util.placement_group(bundles, strategy(bundles, free, node_sizes()), name=name)
+        group = ray.util.placement_group(bundles, strategy(bundles, free, node_sizes()), name=name)
         if shortfall(Layout([bundles]), free) is None:
-            await asyncio.to_thread(island.wait, 5)  # so that the next choice sees what this one took
-        return island
+            await asyncio.to_thread(group.wait, 5)  # so that the next choice sees what this one took
+        return group
 
-    async def _keep(self, placed: Placed, island: PlacementGroup) -> None:
+    async def _keep(self, placed: Placed, group: PlacementGroup) -> None:
         failed_starts, has_served = 0, False
         while True:
-            actors = [self._spawn(placed, rank, island) for rank in range(len(placed.bundles))]
+            actors = [self._spawn(placed, rank, group) for rank in range(len(placed.bundles))]
             try:
                 failed_starts += 1
-                replica = await self._start(placed, island, actors)
+                replica = await self._start(placed, group, actors)
                 failed_starts, has_served, self._replicas[placed] = 0, True, replica
                 self._failures.pop(placed, None)
                 del self._notices[placed]
@@ -116,19 +116,21 @@ class Controller:
                 ray.kill(actor)
             await asyncio.sleep(min(2 ** min(failed_starts, 10) - 1, LONGEST_BACKOFF))
 
-    def _spawn(self, placed: Placed, rank: int, island: PlacementGroup) -> Any:
+    def _spawn(self, placed: Placed, rank: int, group: PlacementGroup) -> Any:
         blueprint, threads = self._blueprint, int(placed.cpus) or None
         device = "cuda:0" if placed.gpu_share else "cpu"
-        seat = Seat(placed.stage, placed.replica, rank, len(placed.bundles), device, threads, placed.gpu_share < 1)
+        spec = WorkerSpec(
+            placed.stage, placed.replica, rank, len(placed.bundles), device, threads, placed.gpu_share < 1
+        )
         actor: Any = ray.remote(RankActor)
         return actor.options(
             num_cpus=placed.cpus,
             num_gpus=placed.gpu_share,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(island, placed.bundles[rank]),
-        ).remote(seat, blueprint.load, blueprint.secret, self._config.stall_timeout, blueprint.log_level)
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, placed.bundles[rank]),
+        ).remote(spec, blueprint.load, blueprint.secret, self._config.stall_timeout, blueprint.log_level)
 
-    async def _start(self, placed: Placed, island: PlacementGroup, actors: list[Any]) -> Replica:
-        await self._wait_for_processes(placed, island, actors)
+    async def _start(self, placed: Placed, group: PlacementGroup, actors: list[Any]) -> Replica:
+        await self._wait_for_processes(placed, group, actors)
         self._notices[placed] = f"{placed} is loading"
         loading = asyncio.create_task(self._load(placed, actors))
         watching = asyncio.create_task(self._watch(actors, LOADING_PATIENCE * self._config.heartbeat_timeout))
@@ -145,14 +147,14 @@ class Controller:
             watching.cancel()
             await asyncio.gather(loading, watching, return_exceptions=True)
 
-    async def _wait_for_processes(self, placed: Placed, island: PlacementGroup, actors: list[Any]) -> None:
+    async def _wait_for_processes(self, placed: Placed, group: PlacementGroup, actors: list[Any]) -> None:
         """After a node is lost, Ray reserves its bundles again elsewhere, which takes as long as nodes take to come."""
-        bundles = Layout([self._blueprint.layout.islands[placed.island]])
+        bundles = Layout([self._blueprint.layout.groups[placed.group]])
         need = ", ".join(f"{bundles.total(name):g} {name}s" for name in ("GPU", "CPU"))
         alive = asyncio.gather(*(_ask(actor.check.remote(), rank) for rank, actor in enumerate(actors)))
         patience = self._config.stall_timeout
         while not alive.done():
-            if ray.util.placement_group_table(island)["state"] != "CREATED":
+            if ray.util.placement_group_table(group)["state"] != "CREATED":
                 self._notices[placed] = f"{placed} is waiting for the cluster to provide {need}"
             elif (patience := patience - CHECK_INTERVAL) < 0:
                 alive.cancel()

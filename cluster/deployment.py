@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..api.config import Config
 from ..api.request import ModelInfo
-from ..gateway.server import Credentials, Front
+from ..gateway.server import Credentials, GatewayServer
 from ..gateway.topology import Readiness, Topology
 from ..protos.transport import address
 from .capacity import place
@@ -65,9 +65,9 @@ class Deployment:
         self._thread.join(2)
         for actor in filter(None, (self.gateway, self.controller)):
             ray.kill(actor)
-        for index in range(len(self.blueprint.layout.islands)):
+        for index in range(len(self.blueprint.layout.groups)):
             with suppress(ValueError):  # it was never made
-                ray.util.remove_placement_group(ray.util.get_placement_group(self.blueprint.island_name(index)))
+                ray.util.remove_placement_group(ray.util.get_placement_group(self.blueprint.group_name(index)))
 
     def wait_ready(self, on_change: Callable[[Topology], None] = lambda topology: None) -> None:
         """Until every replica is loaded and warmed up. One that cannot be is an error, unless others can serve."""
@@ -130,7 +130,9 @@ class Deployment:
 
     def _start_gateway(self) -> None:
         blueprint, deadline = self.blueprint, time.monotonic() + PORT_TIMEOUT
-        self.gateway = _spawn(Front, self.config, self.model, self.credentials, blueprint.secret, blueprint.log_level)
+        self.gateway = _spawn(
+            GatewayServer, self.config, self.model, self.credentials, blueprint.secret, blueprint.log_level
+        )
         while True:
             try:
                 self.port = ray.get(self.gateway.start.remote(self.port), timeout=START_TIMEOUT)

@@ -19,7 +19,7 @@ from ..loader.files import hub
 from ..loader.load import default_device
 from ..workers.memory import check_fit
 from ..workers.model import Model
-from ..workers.preflight import survey
+from ..workers.preflight import preflight
 from .placement import PlacementError, lay_out, shortfall
 from .runtime import cluster_address, joined_ray, private_ray
 
@@ -39,7 +39,7 @@ def check_model(config: Config) -> ModelInfo:
     elif gpus:
         target = Target.of(default_device())
     model = Model(options, target.kind)
-    plans = survey(model, config.degrees, target)
+    plans = preflight(model, config.degrees, target)
     if gpus:
         # The whole card, because asking what is free would leave a CUDA context on it.
         size = max(torch.cuda.get_device_properties(index).total_memory for index in range(gpus))

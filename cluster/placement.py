@@ -22,11 +22,11 @@ class PlacementError(ValueError):
 
 @dataclass(frozen=True)
 class Placed:
-    """One replica. Rank r sits in bundle `bundles[r]` of placement group `island`."""
+    """One replica. Rank r sits in bundle `bundles[r]` of placement group `group`."""
 
     stage: str
     replica: int
-    island: int
+    group: int
     bundles: tuple[int, ...]
     cpus: float
     gpu_share: float  # 0 on a CPU
@@ -37,18 +37,18 @@ class Placed:
 
 @dataclass
 class Layout:
-    islands: list[list[dict[str, float]]] = field(default_factory=list)  # the bundles of each placement group
+    groups: list[list[dict[str, float]]] = field(default_factory=list)  # the bundles of each placement group
     replicas: list[Placed] = field(default_factory=list)
 
     def total(self, resource: str) -> float:
-        return round(sum(bundle.get(resource, 0) for island in self.islands for bundle in island), 4)
+        return round(sum(bundle.get(resource, 0) for group in self.groups for bundle in group), 4)
 
     def sharing(self) -> set[tuple[str, ...]]:
         """Each set of stages that some GPU holds."""
         tenants: dict[tuple[int, int], list[str]] = {}
         for placed in self.replicas:
             for bundle in placed.bundles:
-                tenants.setdefault((placed.island, bundle), []).append(placed.stage)
+                tenants.setdefault((placed.group, bundle), []).append(placed.stage)
         return {tuple(sorted(set(stages))) for stages in tenants.values()}
 
 
@@ -66,7 +66,7 @@ def lay_out(stages: Stages, gpus: float | None) -> Layout:
 def shortfall(layout: Layout, nodes: Sequence[Resources]) -> str | None:
     """What is needed and what there is, if the layout does not fit on the nodes."""
     free = [dict(node) for node in nodes]
-    for bundle in sorted((bundle for island in layout.islands for bundle in island), key=lambda b: -b["CPU"]):
+    for bundle in sorted((bundle for group in layout.groups for bundle in group), key=lambda b: -b["CPU"]):
         node = next((node for node in free if _holds(node, [bundle])), None)
         if node is None:
             have = {name: sum(node.get(name, 0) for node in nodes) for name in ("GPU", "CPU")}
@@ -81,15 +81,15 @@ def shortfall(layout: Layout, nodes: Sequence[Resources]) -> str | None:
     return None
 
 
-def strategy(island: Sequence[Resources], free: Sequence[Resources], sizes: Sequence[Resources]) -> str:
-    """One node for the whole island wherever that is possible. `sizes` is the nodes' totals."""
-    if any(_holds(node, island) for node in free):
+def strategy(group: Sequence[Resources], free: Sequence[Resources], sizes: Sequence[Resources]) -> str:
+    """One node for the whole group wherever that is possible. `sizes` is the nodes' totals."""
+    if any(_holds(node, group) for node in free):
         return "STRICT_PACK"
-    if shortfall(Layout([[dict(bundle) for bundle in island]]), free) is None:
+    if shortfall(Layout([[dict(bundle) for bundle in group]]), free) is None:
         return "PACK"
     # The nodes are yet to come. They will probably be like those that there are.
-    alike = [node for node in sizes if _holds(node, island[:1])]
-    fits = any(_holds(node, island) for node in alike) if alike else len(island) <= LARGEST_USUAL_NODE
+    alike = [node for node in sizes if _holds(node, group[:1])]
+    fits = any(_holds(node, group) for node in alike) if alike else len(group) <= LARGEST_USUAL_NODE
     return "STRICT_PACK" if fits else "PACK"
 
 
@@ -112,16 +112,16 @@ def _pack(stages: Stages, shares: Mapping[str, float]) -> Layout:
     for name, stage in sorted(stages.items(), key=lambda item: (-item[1].tp, -shares[item[0]])):
         share, cpus = shares[name], stage.cpus or TOKEN_CPU
         for replica in range(stage.replicas):
-            fitting = ([i for i, left in enumerate(island) if share and left >= share - 1e-6] for island in room)
+            fitting = ([i for i, left in enumerate(group) if share and left >= share - 1e-6] for group in room)
             options = [(i, b) for i, b in enumerate(fitting) if len(b) >= stage.tp]
             index, bundles = max(options, key=lambda option: max(room[option[0]]), default=(len(room), []))
             if not bundles:
                 room.append([1.0] * stage.tp)
-                layout.islands.append([{"CPU": 0.0, "GPU": 1.0} if share else {"CPU": 0.0} for _ in range(stage.tp)])
+                layout.groups.append([{"CPU": 0.0, "GPU": 1.0} if share else {"CPU": 0.0} for _ in range(stage.tp)])
                 bundles = list(range(stage.tp))
             bundles = sorted(bundles, key=lambda i: -room[index][i])[: stage.tp]
             for bundle in bundles:
                 room[index][bundle] -= share
-                layout.islands[index][bundle]["CPU"] = round(layout.islands[index][bundle]["CPU"] + cpus, 4)
+                layout.groups[index][bundle]["CPU"] = round(layout.groups[index][bundle]["CPU"] + cpus, 4)
             layout.replicas.append(Placed(name, replica, index, tuple(bundles), cpus, share))
     return layout

@@ -24,13 +24,13 @@ from ..workers.rpc.server import StageServer
 
 if TYPE_CHECKING:
     from ..loader.files.hub import Pins
-    from ..workers.parallel.group import Group, Meeting
+    from ..workers.parallel.group import Group, Rendezvous
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerSpec:
     stage: str
     replica: int
     rank: int
@@ -40,10 +40,10 @@ class Seat:
     shares_device: bool
 
 
-LoadEngine = Callable[[Seat, "Group | None"], Engine]
+LoadEngine = Callable[[WorkerSpec, "Group | None"], Engine]
 
 
-def load_stage(options: ModelOptions, seat: Seat, group: "Group | None", pins: "Pins | None" = None) -> Engine:
+def load_stage(options: ModelOptions, spec: WorkerSpec, group: "Group | None", pins: "Pins | None" = None) -> Engine:
     # These imports make many objects that last for ever. Scanning them slows the start, and later stalls steps.
     gc.disable()
     import diffusers
@@ -58,13 +58,13 @@ def load_stage(options: ModelOptions, seat: Seat, group: "Group | None", pins: "
     gc.enable()
     hub.pinned.update(pins or {})
     diffusers.utils.logging.set_verbosity(logging.CRITICAL)  # its warnings quote prompts
-    if seat.device != "cpu" and not torch.cuda.is_available():
+    if spec.device != "cpu" and not torch.cuda.is_available():
         raise ValueError(
             "this worker was placed on a GPU that torch cannot use. Check the driver, or pass --device cpu"
         )
-    torch.set_num_threads(seat.threads or max(1, _cores() // seat.size))
-    device = torch.device(seat.device)
-    return Stage(Model(options, device.type), seat.stage, group.ranks if group else Ranks(), device, seat.shares_device)
+    torch.set_num_threads(spec.threads or max(1, _cores() // spec.size))
+    device = torch.device(spec.device)
+    return Stage(Model(options, device.type), spec.stage, group.ranks if group else Ranks(), device, spec.shares_device)
 
 
 def _cores() -> int:
@@ -84,9 +84,9 @@ def _use_interface_of(host: str) -> None:
 
 
 class RankActor:
-    def __init__(self, seat: Seat, load: LoadEngine, secret: str, stall_timeout: float, log_level: int) -> None:
+    def __init__(self, spec: WorkerSpec, load: LoadEngine, secret: str, stall_timeout: float, log_level: int) -> None:
         configure_logs(log_level)
-        self._seat, self._load, self._secret, self._stall_timeout = seat, load, secret, stall_timeout
+        self._spec, self._load, self._secret, self._stall_timeout = spec, load, secret, stall_timeout
         self._host = ray.util.get_node_ip_address()
         _use_interface_of(self._host)
         self._thread = ThreadPoolExecutor(1)  # the model is loaded and run on it, so that the actor keeps answering
@@ -100,28 +100,28 @@ class RankActor:
             return None, resident
         return self._runner.fault(self._stall_timeout), self._runner.engine.device_memory() or resident
 
-    async def open_store(self) -> "Meeting":
+    async def open_store(self) -> "Rendezvous":
         folder = Path(ray.get_runtime_context().get_temp_dir())
 
-        def listen() -> "Meeting":
+        def listen() -> "Rendezvous":
             from ..workers.parallel.group import open_store
 
-            self._store, meeting = open_store(self._host, self._seat.size, folder)
-            return meeting
+            self._store, rendezvous = open_store(self._host, self._spec.size, folder)
+            return rendezvous
 
         return await asyncio.wrap_future(self._thread.submit(listen))
 
-    async def start(self, meeting: "Meeting | None") -> tuple[str, Worker] | StartFailure:
+    async def start(self, rendezvous: "Rendezvous | None") -> tuple[str, Worker] | StartFailure:
         """Rank 0's address, and a description of this rank."""
-        seat, address = self._seat, ""
+        spec, address = self._spec, ""
         try:
-            runner = await asyncio.wrap_future(self._thread.submit(self._build, meeting))
+            runner = await asyncio.wrap_future(self._thread.submit(self._build, rendezvous))
         except Exception as error:
             log.debug("loading failed", exc_info=True)
             # As text: unpickling the exception would make the controller import torch.
             bad_input = isinstance(error, ValueError)
             return StartFailure(str(error) if bad_input else f"{type(error).__name__}: {error}", bad_input)
-        if seat.rank == 0:
+        if spec.rank == 0:
             self._server = StageServer(runner, self._secret, self._thread)
             address = await self._server.start(self._host)
         else:
@@ -129,17 +129,17 @@ class RankActor:
         self._runner = runner
         worker = runner.engine.describe()
         worker.MergeFrom(
-            Worker(stage=seat.stage, replica=seat.replica, rank=seat.rank, pid=os.getpid(), host=self._host)
+            Worker(stage=spec.stage, replica=spec.replica, rank=spec.rank, pid=os.getpid(), host=self._host)
         )
         if gpus := ray.get_gpu_ids():
             worker.device = f"cuda:{gpus[0]}"  # the process sees only its own, as cuda:0
         return address, worker
 
-    def _build(self, meeting: "Meeting | None") -> Runner:
-        seat, group = self._seat, None
-        if meeting:
+    def _build(self, rendezvous: "Rendezvous | None") -> Runner:
+        spec, group = self._spec, None
+        if rendezvous:
             from ..workers.parallel.group import Group, find_store
 
-            store = self._store or find_store(meeting, seat.size)
-            group = Group(store, seat.rank, seat.size, seat.device != "cpu", self._stall_timeout)
-        return Runner(seat.stage, self._load(seat, group), group)
+            store = self._store or find_store(rendezvous, spec.size)
+            group = Group(store, spec.rank, spec.size, spec.device != "cpu", self._stall_timeout)
+        return Runner(spec.stage, self._load(spec, group), group)

@@ -1,4 +1,4 @@
-"""Things that are used by one job at a time, handed out in order of arrival."""
+"""Things that are used by one task at a time, handed out in order of arrival."""
 
 import asyncio
 from collections import deque

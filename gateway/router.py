@@ -28,7 +28,7 @@ MOST_LOST_RESULTS = 10
 
 
 @dataclass
-class Job:
+class OutputTask:
     """One output of a request."""
 
     name: str
@@ -87,15 +87,15 @@ class Router:
         for stage, failure in self.obstacles().items():
             self._pools[stage].turn_away(failure)
 
-    async def run(self, job: Job, pools: Mapping[str, Pool[StageLink]] | None = None) -> bytes:
+    async def run(self, task: OutputTask, pools: Mapping[str, Pool[StageLink]] | None = None) -> bytes:
         for _ in range(MOST_LOST_RESULTS):
             try:
-                return await self._through(job, pools or self._pools)
+                return await self._through(task, pools or self._pools)
             except Failure as failure:
                 if failure.code != SOURCE_LOST:
                     raise
                 reason = failure.message
-                log.warning("%s: starting again: %s", job.name, reason)
+                log.warning("%s: starting again: %s", task.name, reason)
         raise Failure(StatusCode.ABORTED, f"gave up after losing {MOST_LOST_RESULTS} results between stages: {reason}")
 
     async def _live(self, stage: str, address: str) -> None:
@@ -105,7 +105,7 @@ class Router:
             while self._warm_up is not None:
                 earlier = {name: self._pools[name] for name in STAGES[: STAGES.index(stage)]}
                 try:
-                    await self.run(Job("warm-up", self._warm_up), earlier | {stage: Pool([link])})
+                    await self.run(OutputTask("warm-up", self._warm_up), earlier | {stage: Pool([link])})
                     self._cold.pop(address, None)
                     break
                 except Failure as failure:
@@ -119,11 +119,11 @@ class Router:
             self._pools[stage].discard(link)
             await link.close()
 
-    async def _through(self, job: Job, pools: Mapping[str, Pool[StageLink]]) -> bytes:
+    async def _through(self, task: OutputTask, pools: Mapping[str, Pool[StageLink]]) -> bytes:
         held: Held | None = None
         try:
             for stage, pool in pools.items():
-                source, held = held, await self._stage(job, stage, pool, held)
+                source, held = held, await self._stage(task, stage, pool, held)
                 if source:
                     source.call.cancel()
             assert held is not None
@@ -134,26 +134,26 @@ class Router:
             if held:
                 held.call.cancel()
 
-    async def _stage(self, job: Job, stage: str, pool: Pool[StageLink], source: Held | None) -> Held:
+    async def _stage(self, task: OutputTask, stage: str, pool: Pool[StageLink], source: Held | None) -> Held:
         again = False
         while True:
             asked = time.monotonic()
             link = await pool.acquire(first=again)
             began, rest = time.monotonic(), 0.0
-            job.timings["queue"] += began - asked
+            task.timings["queue"] += began - asked
             try:
-                held = await self._attempt(job, stage, link, source)
-                job.timings[stage] = time.monotonic() - began
-                self._metrics.latency.labels(stage).observe(job.timings[stage])
+                held = await self._attempt(task, stage, link, source)
+                task.timings[stage] = time.monotonic() - began
+                self._metrics.latency.labels(stage).observe(task.timings[stage])
                 return held
             except Failure as failure:
                 if failure.code != StatusCode.UNAVAILABLE:
                     raise
                 again, rest = True, BENCH
-                log.warning("%s: lost a %s worker: %s", job.name, stage, failure.message)
-                if job.workers_lost >= self._max_tries:
+                log.warning("%s: lost a %s worker: %s", task.name, stage, failure.message)
+                if task.workers_lost >= self._max_tries:
                     cause = self.topology.last_faults.get(stage, failure.message)
-                    message = f"gave up after losing a worker {job.workers_lost} times, the last in {stage}: {cause}"
+                    message = f"gave up after losing a worker {task.workers_lost} times, the last in {stage}: {cause}"
                     raise Failure(StatusCode.ABORTED, message) from None
             finally:
                 self._metrics.busy.labels(stage).inc(time.monotonic() - began)
@@ -162,8 +162,8 @@ class Router:
                 else:
                     pool.release(link)
 
-    async def _attempt(self, job: Job, stage: str, link: StageLink, source: Held | None) -> Held:
-        request = RunRequest(key=f"{job.name}/{secrets.token_hex(4)}", request=job.request.SerializeToString())
+    async def _attempt(self, task: OutputTask, stage: str, link: StageLink, source: Held | None) -> Held:
+        request = RunRequest(key=f"{task.name}/{secrets.token_hex(4)}", request=task.request.SerializeToString())
         if source:
             request.source_address, request.source_key = source.link.address, source.key
         call, last_step = None, None
@@ -177,7 +177,7 @@ class Router:
                     self._metrics.steps.inc()
                     self._metrics.step_rate.set(1 / max(now - last_step, 1e-6))
                 last_step = now
-                job.report(Progress(stage=stage, step=event.step, steps=event.steps))
+                task.report(Progress(stage=stage, step=event.step, steps=event.steps))
             return Held(link, request.key, call)
         except BaseException as error:
             if call:
@@ -187,6 +187,6 @@ class Router:
             )
             if not lost:
                 raise
-            # Only a worker that had begun this job can have been killed by it.
-            job.workers_lost += last_step is not None
+            # Only a worker that had begun this task can have been killed by it.
+            task.workers_lost += last_step is not None
             raise Failure(StatusCode.UNAVAILABLE, str(error)) from None

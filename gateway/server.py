@@ -57,7 +57,7 @@ def check_ports(config: Config) -> None:
             raise ConfigError(f"cannot listen on {address(config.host, port)}: {reason}") from None
 
 
-class Front:
+class GatewayServer:
     def __init__(self, config: Config, model: ModelInfo, credentials: Credentials, secret: str, log_level: int) -> None:
         configure_logs(log_level)
         self._config, self._credentials = config, credentials

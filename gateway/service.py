@@ -20,7 +20,7 @@ from ..protos.wire import checksum, chunks
 from ..workers.rpc.runner import Failure
 from .metrics import Metrics
 from .pool import Pool
-from .router import Job, Router
+from .router import OutputTask, Router
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ class Gateway(QuadtoneServiceServicer):
         return request
 
     async def _stream(self, name: str, request: GenerateRequest, context: Any) -> None:
-        """The jobs run as tasks of their own, so a client that stops reading holds no slot and no replica."""
+        """Each output runs as a task of its own, so a client that stops reading holds no slot and no replica."""
         events: asyncio.Queue[Progress | None] = asyncio.Queue()
         running: deque[asyncio.Task[tuple[Output, bytes]]] = deque()
 
@@ -134,22 +134,22 @@ class Gateway(QuadtoneServiceServicer):
             progress.index = index
             emit(progress)
 
-        start, job = time.monotonic(), Job(f"{name}.{index}", single(request, index), report)
+        start, task = time.monotonic(), OutputTask(f"{name}.{index}", single(request, index), report)
         if not self.router.ready:
             report(Progress(stage="queued", queue_position=self._slots.waiting + 1))
         slot = await self._slots.acquire(lambda place: report(Progress(stage="queued", queue_position=place)))
         try:
-            job.timings["queue"] = time.monotonic() - start
-            data = await self.router.run(job)
+            task.timings["queue"] = time.monotonic() - start
+            data = await self.router.run(task)
         finally:
             self._slots.release(slot)
         output = Output(
             index=index,
-            seed=job.request.seed,
+            seed=task.request.seed,
             format=request.format,
             size=len(data),
             crc32=checksum(data),
-            timings={**job.timings, "total": time.monotonic() - start},
+            timings={**task.timings, "total": time.monotonic() - start},
             request_id=name,
         )
         return output, data

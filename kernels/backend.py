@@ -42,7 +42,7 @@ class Problem:
     scheme: Scheme
     out_features: int
     in_features: int
-    rank: int  # of the low-rank branch; 0 without one
+    svd_rank: int  # of the low-rank branch; 0 without one
     activation_bits: int  # what is to run: one of the scheme's `activation_choices`
     dtype: torch.dtype
     target: Target

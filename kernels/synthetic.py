@@ -10,7 +10,7 @@ from .schemes.base import Weight
 def random_weight(problem: Problem, device: torch.device | str = "cpu", seed: int = 0, bias: bool = True) -> Weight:
     """A layer in which every tensor matters. One with a low-rank branch is smoothed too, as SVDQuant's are."""
     generator = torch.Generator(device).manual_seed(seed)
-    n, k, rank = problem.out_features, problem.in_features, problem.rank
+    n, k, rank = problem.out_features, problem.in_features, problem.svd_rank
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, device=device)

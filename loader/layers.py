@@ -9,6 +9,8 @@ from .shard import Ranks, Split
 
 
 class StandIn(nn.Module):
+    """Takes the place of an `nn.Linear`, and has the attributes that stock models read from one."""
+
     def __init__(self, in_features: int, out_features: int, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
@@ -21,18 +23,14 @@ class ParallelLinear(StandIn):
 
     def __init__(self, kernel: Kernel, split: Split, ranks: Ranks, device: torch.device) -> None:
         problem = kernel.problem
-        given = problem.in_features * (ranks.size if split.kind == "scatter" else 1)
-        super().__init__(given, problem.out_features, problem.dtype, device)
-        self.own_inputs = [slice(part.start, part.stop) for part in split.ranges("in", given, ranks)]
+        super().__init__(problem.in_features, problem.out_features, problem.dtype, device)
         self.kernel, self.kind, self.group, self.size = kernel, split.kind, ranks.group, ranks.size
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.in_features:
             raise ValueError(f"this layer takes {self.in_features} features, and was given {x.shape[-1]}")
-        if self.kind == "scatter":
-            x = torch.cat([x[..., part] for part in self.own_inputs], dim=-1)
         y = self.kernel(x.reshape(-1, x.shape[-1]).to(self.weight.dtype))
-        if self.kind in ("row", "scatter"):
+        if self.kind == "row":
             dist.all_reduce(y, group=self.group)
         elif self.kind == "gather":
             parts = [torch.empty_like(y) for _ in range(self.size)]
@@ -85,6 +83,8 @@ class Fusion:
 
 
 class FusedPart(StandIn):
+    """One of the siblings that a `Fusion` computes."""
+
     def __init__(self, fusion: Fusion, index: int) -> None:
         layer = fusion.layer
         super().__init__(layer.in_features, fusion.sizes[index], layer.weight.dtype, layer.weight.device)

@@ -29,18 +29,19 @@ class Ranks:
 
 @dataclass(frozen=True)
 class Split:
-    """column: each rank computes some outputs. gather: the same, then all ranks get them all.
-    row: each rank is given some inputs, and the results are summed. scatter: the same, but each rank is given all
-    the inputs and takes its own.
+    """How one linear is divided among ranks.
+
+    column: each rank computes some outputs. gather: the same, then all ranks get them all.
+    row: each rank is given some inputs, and the results are summed.
     """
 
-    kind: Literal["whole", "column", "gather", "row", "scatter"]
+    kind: Literal["whole", "column", "gather", "row"]
     # Relative sizes of parts that lie side by side on the divided side. Each rank takes its share of every part.
     sections: tuple[int, ...] = (1,)
 
     @property
     def side(self) -> Side:
-        return "in" if self.kind in ("row", "scatter") else "out"
+        return "in" if self.kind == "row" else "out"
 
     def section_sizes(self, total: int) -> list[int]:
         return [total * section // sum(self.sections) for section in self.sections]

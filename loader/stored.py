@@ -32,7 +32,7 @@ class StoredLinear:
     padded_to: int = field(default=1, kw_only=True)  # the writer rounded both sizes up to a multiple of this
 
     @property
-    def rank(self) -> int:
+    def svd_rank(self) -> int:
         return self.tensors["down"].shape[1] if "down" in self.tensors else 0
 
     def with_bias(self, bias: Lazy | None) -> "StoredLinear":
@@ -61,7 +61,7 @@ class StoredLinear:
 
 
 @dataclass
-class Contents:
+class StoredModel:
     """Every tensor of the files is in exactly one of `tensors`, `linears` and `unused`.
 
     The methods that rearrange it read nothing. They take module names, and treat dense and quantized layers alike, so

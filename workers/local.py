@@ -12,7 +12,7 @@ from ..loader.shard import Ranks
 from ..protos.v1.api_pb2 import GenerateRequest
 from .memory import check_fit
 from .model import Model
-from .preflight import survey
+from .preflight import preflight
 from .stages.base import Stage
 
 
@@ -26,7 +26,7 @@ class LocalPipeline:
     def __init__(self, options: ModelOptions, device: torch.device | str = "cpu") -> None:
         device = torch.device(device)
         self.model = Model(options, device.type)
-        check_fit(survey(self.model, {}, Target.of(device)), device, bool(options.offload))
+        check_fit(preflight(self.model, {}, Target.of(device)), device, bool(options.offload))
         self.stages = {name: Stage(self.model, name, Ranks(), device) for name in STAGES}
 
     def generate(self, request: GenerateRequest) -> LocalResult:

@@ -47,7 +47,7 @@ def free_memory(device: torch.device) -> int:
 def check_fit(
     plans: Plans, device: torch.device, offload: bool = False, free: int | None = None, *, one_rank: bool = False
 ) -> None:
-    """`plans` is a survey, or the part of one whose stages share the device. `free` defaults to what it has now.
+    """`plans` has the stages that share the device. `free` defaults to what it has now.
 
     The host holds every rank's share. A rank asks for `one_rank`, because its peers may have loaded theirs already.
     """

@@ -11,12 +11,12 @@ from ..loader.shard import Ranks
 from .lora import check_adapters
 from .model import Model
 
-Survey = dict[str, dict[str, Plan]]  # rank 0's plans, by stage and component
+StagePlans = dict[str, dict[str, Plan]]  # rank 0's plans, by stage and component
 
 
-def survey(model: Model, degrees: Mapping[str, int], target: Target) -> Survey:
+def preflight(model: Model, degrees: Mapping[str, int], target: Target) -> StagePlans:
     """`degrees` gives the TP degree of each stage that has one."""
-    plans: Survey = {}
+    plans: StagePlans = {}
     for stage in STAGES:
         ranks = Ranks(0, degrees.get(stage, 1))
         plans[stage] = {name: model.plan(name, ranks, target, stage) for name in model.models(stage)}

@@ -40,7 +40,9 @@ def served_model(info: InfoResponse) -> dict[str, str]:
     return {"name": info.model, "served": digest([parts, info.defaults.SerializeToString().hex()])}
 
 
-def plan(rows: Sequence[Row], defaults: Mapping[str, Any], model: Mapping[str, str], manifest: Manifest) -> list[Task]:
+def pending_tasks(
+    rows: Sequence[Row], defaults: Mapping[str, Any], model: Mapping[str, str], manifest: Manifest
+) -> list[Task]:
     """The rows that are not done yet with this request and this model."""
     keys, tasks = _keys(rows, defaults), []
     for row, key, number in zip(rows, keys, _numbers(keys, manifest), strict=True):

@@ -76,7 +76,7 @@ def _precisions(problem: Problem, wanted: int | None) -> list[int]:
         return allowed[:1]
     # In INT8, one outlier flattens the rest of its token. Only SVDQuant's layers are smoothed against that.
     in_int8 = problem.scheme.weight_bits == 4 and problem.target.kind == "cuda" and not has_fp8(problem.target)
-    return [FULL] if in_int8 and not problem.rank else allowed
+    return [FULL] if in_int8 and not problem.svd_rank else allowed
 
 
 def _accepting(problems: list[Problem]) -> list[Choice]:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 from torch import Tensor, nn
 
 from ..shard import GATHER, WHOLE, Ranks, Split
-from ..stored import Contents
+from ..stored import StoredModel
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ class Architecture:
         """Numbers that the TP degree must divide, by what they count."""
         return {}
 
-    def adopt(self, contents: Contents) -> None:
+    def adopt(self, contents: StoredModel) -> None:
         """Bring the checkpoint's names to the model's."""
 
     def localize(self, ranks: Ranks) -> None:

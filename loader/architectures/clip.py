@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from ..stored import Contents
+from ..stored import StoredModel
 from .base import Architecture
 
 
@@ -11,7 +11,7 @@ class _Clip(Architecture):
     level: ClassVar[str]  # of names. transformers dropped it in version 5, and files of both kinds are about
     projection: ClassVar[str]  # which stands outside that level
 
-    def adopt(self, contents: Contents) -> None:
+    def adopt(self, contents: StoredModel) -> None:
         old = f"{self.level}."
         prefix = old if hasattr(self.model, self.level) else ""
         contents.rename(lambda name: name if name == self.projection else prefix + name.removeprefix(old))

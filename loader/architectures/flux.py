@@ -1,7 +1,7 @@
 """FLUX.1's transformer. Its attention infers the number of heads, so no module needs telling."""
 
 from ..shard import COLUMN, GATHER, ROW, Split
-from ..stored import Contents
+from ..stored import StoredModel
 from .base import Architecture
 from .flux_names import adopt_flux_names
 
@@ -23,5 +23,5 @@ class Flux(Architecture):
     def head_counts(self) -> dict[str, int]:
         return {"attention heads": self.model.config.num_attention_heads}
 
-    def adopt(self, contents: Contents) -> None:
+    def adopt(self, contents: StoredModel) -> None:
         adopt_flux_names(contents)

@@ -1,7 +1,7 @@
 """FLUX.1 under Black Forest Labs' names and under Nunchaku's."""
 
 from ..names import renamer
-from ..stored import Contents
+from ..stored import StoredModel
 
 DOUBLE, SINGLE = "transformer_blocks.#", "single_transformer_blocks.#"
 EMBEDDERS = {"time_in": "timestep_embedder", "vector_in": "text_embedder", "guidance_in": "guidance_embedder"}
@@ -53,7 +53,7 @@ FUSED = {
 }
 
 
-def adopt_flux_names(contents: Contents) -> None:
+def adopt_flux_names(contents: StoredModel) -> None:
     """Leaves diffusers' names as they are."""
     contents.strip_prefix()
     for name in contents.layers("final_layer.adaLN_modulation.1"):

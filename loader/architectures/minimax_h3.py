@@ -5,7 +5,7 @@ from typing import Any
 from ..errors import CheckpointError
 from ..names import renamer
 from ..shard import COLUMN, GATHER, ROW, Split
-from ..stored import DENOISER_PREFIXES, Contents
+from ..stored import DENOISER_PREFIXES, StoredModel
 from .base import Architecture
 
 CONFIG_NAMES = {
@@ -68,7 +68,7 @@ class MiniMaxH3(Architecture):
     def head_counts(self) -> dict[str, int]:
         return {"attention heads": self.model.config.num_attention_heads}
 
-    def adopt(self, contents: Contents) -> None:
+    def adopt(self, contents: StoredModel) -> None:
         if tables := contents.modules_with("lookup_values"):
             raise CheckpointError(LOOKUP_TABLES.format(f"{tables[0]}.lookup_values"))
         repackaged = _is_repackaged(contents)
@@ -85,7 +85,7 @@ class MiniMaxH3(Architecture):
         contents.rename(renamer(AUTHOR))
 
 
-def _is_repackaged(contents: Contents) -> bool:
+def _is_repackaged(contents: StoredModel) -> bool:
     """Whether it is a ComfyUI-style single file."""
     if contents.dialect == "svdquant":
         return False

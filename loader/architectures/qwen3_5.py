@@ -1,7 +1,7 @@
 """Dense Qwen3.5 and 3.6, in which most layers have linear attention."""
 
 from ..shard import GATHER
-from ..stored import Contents
+from ..stored import StoredModel
 from .qwen_vl import QwenVL
 
 
@@ -16,7 +16,7 @@ class Qwen35(QwenVL):
     sensitive = (*QwenVL.sensitive, "*.in_proj_[ab]")  # they set how fast the recurrent state decays
     unused = {"mtp.*": "heads for speculative decoding"}
 
-    def adopt(self, contents: Contents) -> None:
+    def adopt(self, contents: StoredModel) -> None:
         super().adopt(contents)
         contents.split_fused({"in_proj_ba": {"in_proj_b": 1, "in_proj_a": 1}})
         if not hasattr(self.model.model, "visual"):

@@ -1,7 +1,7 @@
 """Qwen-Image's transformer. Its attention infers the number of heads, so no module needs telling."""
 
 from ..shard import COLUMN, GATHER, ROW
-from ..stored import Contents
+from ..stored import StoredModel
 from .base import Architecture
 from .qwen_image_names import adopt_qwen_image_names
 
@@ -22,7 +22,7 @@ class QwenImage(Architecture):
     def head_counts(self) -> dict[str, int]:
         return {"attention heads": self.model.config.num_attention_heads}
 
-    def adopt(self, contents: Contents) -> None:
+    def adopt(self, contents: StoredModel) -> None:
         adopt_qwen_image_names(contents)
         if self.model.config.get("zero_cond_t"):
             contents.discard("__index_timestep_zero__", "ComfyUI's mark for zero_cond_t, which the config sets")

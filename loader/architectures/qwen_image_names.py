@@ -1,6 +1,6 @@
 """Qwen-Image under ComfyUI's prefix and with Nunchaku's fused layers. Its authors use diffusers' names."""
 
-from ..stored import Contents
+from ..stored import StoredModel
 
 FUSED = {
     "to_qkv": {"to_q": 1, "to_k": 1, "to_v": 1},
@@ -8,7 +8,7 @@ FUSED = {
 }
 
 
-def adopt_qwen_image_names(contents: Contents) -> None:
+def adopt_qwen_image_names(contents: StoredModel) -> None:
     """Leaves diffusers' names as they are."""
     contents.strip_prefix()
     contents.split_fused(FUSED)

@@ -2,7 +2,7 @@
 
 from ..names import renamer
 from ..shard import COLUMN, GATHER, ROW, WHOLE, Split
-from ..stored import Contents
+from ..stored import StoredModel
 from .base import Architecture
 
 
@@ -26,7 +26,7 @@ class QwenVL(Architecture):
             return WHOLE if out_features % degree else GATHER
         return super().split(name, out_features, degree)
 
-    def adopt(self, contents: Contents) -> None:
+    def adopt(self, contents: StoredModel) -> None:
         # Older files have the language model directly under `model`, as text-only classes still do.
         text = "model.language_model" if hasattr(self.model.model, "language_model") else "model"
         vision = "model.visual"

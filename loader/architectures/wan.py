@@ -4,7 +4,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..shard import COLUMN, GATHER, ROW, Ranks
-from ..stored import Contents
+from ..stored import StoredModel
 from .base import Architecture
 from .wan_names import adopt_wan_names
 
@@ -26,7 +26,7 @@ class Wan(Architecture):
     def head_counts(self) -> dict[str, int]:
         return {"attention heads": self.model.config.num_attention_heads}
 
-    def adopt(self, contents: Contents) -> None:
+    def adopt(self, contents: StoredModel) -> None:
         adopt_wan_names(contents)
 
     def localize(self, ranks: Ranks) -> None:

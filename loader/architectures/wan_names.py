@@ -1,7 +1,7 @@
 """Wan under its authors' names."""
 
 from ..names import renamer
-from ..stored import Contents
+from ..stored import StoredModel
 
 ATTENTION = {
     "q": "to_q",
@@ -36,7 +36,7 @@ AUTHOR = {
 }
 
 
-def adopt_wan_names(contents: Contents) -> None:
+def adopt_wan_names(contents: StoredModel) -> None:
     """Leaves diffusers' names as they are."""
     contents.strip_prefix()
     contents.rename_keys(renamer(AUTHOR))

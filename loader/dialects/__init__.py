@@ -5,7 +5,7 @@ import torch
 from ...kernels.numbers import E4M3
 from ..errors import CheckpointError, listing
 from ..files.checkpoint import Checkpoint
-from ..stored import OTHER_MODELS, Contents
+from ..stored import OTHER_MODELS, StoredModel
 from . import bare, comfy, compressed_tensors, fp8, modelopt, nunchaku, nunchaku_lite, svdquant
 from .base import Dialect, quantization_config
 
@@ -17,11 +17,11 @@ DIALECTS: tuple[Dialect, ...] = tuple(
 FOREIGN = {"absmax": "bitsandbytes", "SCB": "bitsandbytes", "qzeros": "GPTQ or AutoAWQ", "_data": "quanto"}
 
 
-def interpret(checkpoint: Checkpoint) -> Contents:
+def interpret(checkpoint: Checkpoint) -> StoredModel:
     dialect = next((dialect for dialect in DIALECTS if dialect.detect(checkpoint)), None)
     name = dialect.name if dialect else "dense"
     lone = not checkpoint.path.is_dir() or (len(checkpoint.files) == 1 and not checkpoint.config)
-    contents = Contents(name, dict(checkpoint.tensors), single_file=lone)
+    contents = StoredModel(name, dict(checkpoint.tensors), single_file=lone)
     if dialect:
         dialect.read(checkpoint, contents)
     if dialect is None or dialect is bare.DIALECT:
@@ -37,7 +37,7 @@ def interpret(checkpoint: Checkpoint) -> Contents:
     return contents
 
 
-def _refuse_unknown(checkpoint: Checkpoint, contents: Contents) -> None:
+def _refuse_unknown(checkpoint: Checkpoint, contents: StoredModel) -> None:
     supported = f"Supported: dense, {', '.join(dialect.name for dialect in DIALECTS)}"
     if config := quantization_config(checkpoint):
         method = config.get("quant_method", config.get("method"))

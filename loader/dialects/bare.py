@@ -7,7 +7,7 @@ from ...kernels.schemes.base import FULL
 from ..errors import CheckpointError
 from ..files.checkpoint import Checkpoint
 from ..files.lazy import Lazy
-from ..stored import Contents, StoredLinear
+from ..stored import StoredLinear, StoredModel
 from .base import Dialect, quantization_config
 from .fp8 import fp8_layer, unit_scale
 
@@ -16,7 +16,7 @@ def _detect(checkpoint: Checkpoint) -> bool:
     return not quantization_config(checkpoint) and any(tensor.dtype == E4M3 for tensor in checkpoint.tensors.values())
 
 
-def _read(checkpoint: Checkpoint, contents: Contents) -> None:
+def _read(checkpoint: Checkpoint, contents: StoredModel) -> None:
     """Only the model knows which tensors belong to linears, so the plan calls `bare_layer` and upcasts the rest."""
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..errors import CheckpointError
 from ..files.checkpoint import Checkpoint
 from ..files.lazy import Index, Lazy
-from ..stored import Contents
+from ..stored import StoredModel
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Dialect:
     name: str
     detect: Callable[[Checkpoint], bool]
     # Moves each quantized layer from `contents.tensors` to `contents.linears`, checking shapes and types.
-    read: Callable[[Checkpoint, Contents], None]
+    read: Callable[[Checkpoint, StoredModel], None]
 
 
 def quantization_config(checkpoint: Checkpoint) -> dict[str, Any]:

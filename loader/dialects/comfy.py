@@ -12,7 +12,7 @@ from ..errors import CheckpointError
 from ..files.checkpoint import Checkpoint, parse_json
 from ..files.lazy import FLOATS, Lazy
 from ..names import join
-from ..stored import DENOISER_PREFIXES, OTHER_MODELS, Contents, StoredLinear
+from ..stored import DENOISER_PREFIXES, OTHER_MODELS, StoredLinear, StoredModel
 from .base import Dialect, quantization_config, section
 from .fp8 import fp8_layer, unit_scale
 from .nvfp4 import nvfp4_layer
@@ -34,7 +34,7 @@ def _detect(checkpoint: Checkpoint) -> bool:
     return not quantization_config(checkpoint) and (marked or HEADER in checkpoint.metadata)
 
 
-def _read(checkpoint: Checkpoint, contents: Contents) -> None:
+def _read(checkpoint: Checkpoint, contents: StoredModel) -> None:
     layers = _old_layers(contents) | _new_layers(checkpoint, contents)
     contents.weight_only_in_encoders = True
     # The models of an all-in-one file are calibrated apart.
@@ -51,7 +51,7 @@ def _read(checkpoint: Checkpoint, contents: Contents) -> None:
         contents.linears[name] = _layer(contents, name, layer)
 
 
-def _is_dense(contents: Contents, name: str, layer: Layer) -> bool:
+def _is_dense(contents: StoredModel, name: str, layer: Layer) -> bool:
     """Some writers give a scale of 1 to the layers that they keep in high precision."""
     weight, scale = (contents.tensors.get(join(name, leaf)) for leaf in ("weight", layer.scale))
     if weight is None or scale is None or weight.dtype not in FLOATS:
@@ -59,7 +59,7 @@ def _is_dense(contents: Contents, name: str, layer: Layer) -> bool:
     return layer.format == FP8 and scale.scalar().whole().item() == 1
 
 
-def _layer(contents: Contents, name: str, layer: Layer) -> StoredLinear:
+def _layer(contents: StoredModel, name: str, layer: Layer) -> StoredLinear:
     weight, scale = contents.take_all(name, "weight", layer.scale)
     input_scale = contents.tensors.pop(join(name, layer.input_scale), None)
     if layer.format == NVFP4:
@@ -74,7 +74,7 @@ def _layer(contents: Contents, name: str, layer: Layer) -> StoredLinear:
     return fp8_layer(weight, scale.scalar(), input_scale=input_scale or unit_scale(weight.key))
 
 
-def _old_layers(contents: Contents) -> dict[str, Layer]:
+def _old_layers(contents: StoredModel) -> dict[str, Layer]:
     layers: dict[str, Layer] = {}
     for scope in contents.modules_with("scaled_fp8"):
         marker = contents.take(join(scope, "scaled_fp8"))
@@ -85,7 +85,7 @@ def _old_layers(contents: Contents) -> dict[str, Layer]:
     return layers
 
 
-def _new_layers(checkpoint: Checkpoint, contents: Contents) -> dict[str, Layer]:
+def _new_layers(checkpoint: Checkpoint, contents: StoredModel) -> dict[str, Layer]:
     header = checkpoint.header_json(HEADER)
     if str(header.get("format_version", "1")).partition(".")[0] != "1":
         raise CheckpointError(f"{HEADER} has format_version={header['format_version']!r}; supported: '1.0'")
@@ -105,7 +105,7 @@ def _new_layers(checkpoint: Checkpoint, contents: Contents) -> dict[str, Layer]:
     return layers
 
 
-def _stored_name(contents: Contents, name: str) -> str:
+def _stored_name(contents: StoredModel, name: str) -> str:
     """Some writers leave the tensors' prefix out of the header."""
     names = (join(prefix, name) for prefix in ("", *DENOISER_PREFIXES))
     return next((full for full in names if join(full, "weight") in contents.tensors), name)

@@ -7,7 +7,7 @@ from ...kernels.schemes.base import FULL
 from ..errors import CheckpointError
 from ..files.checkpoint import Checkpoint
 from ..names import join
-from ..stored import Contents, StoredLinear
+from ..stored import StoredLinear, StoredModel
 from .base import Dialect, names_in, quantization_config, reciprocal, section, setting
 from .fp8 import block_size, fp8_layer
 from .ignored import cross_check, names_layer
@@ -18,7 +18,7 @@ def _detect(checkpoint: Checkpoint) -> bool:
     return quantization_config(checkpoint).get("quant_method") == "compressed-tensors"
 
 
-def _read(checkpoint: Checkpoint, contents: Contents) -> None:
+def _read(checkpoint: Checkpoint, contents: StoredModel) -> None:
     config = quantization_config(checkpoint)
     setting(config, "format", "float-quantized", "naive-quantized", "nvfp4-pack-quantized", "mixed-precision")
     setting(config, "transform_config", {})
@@ -46,7 +46,7 @@ def _group_of(name: str, groups: list[dict[str, Any]]) -> dict[str, Any]:
     raise CheckpointError(f"{name} is stored quantized, but no entry of config_groups has it among its targets")
 
 
-def _fp8(contents: Contents, name: str, weights: dict[str, Any], inputs: dict[str, Any]) -> StoredLinear:
+def _fp8(contents: StoredModel, name: str, weights: dict[str, Any], inputs: dict[str, Any]) -> StoredLinear:
     weight, scale = contents.take_all(name, "weight", "weight_scale")
     strategy = setting(weights, "strategy", "tensor", "channel", "block")
     block = block_size(weights, "block_structure") if strategy == "block" else None
@@ -65,7 +65,7 @@ def _fp8(contents: Contents, name: str, weights: dict[str, Any], inputs: dict[st
     return fp8_layer(weight, scale, block)
 
 
-def _nvfp4(contents: Contents, name: str, weights: dict[str, Any], inputs: dict[str, Any]) -> StoredLinear:
+def _nvfp4(contents: StoredModel, name: str, weights: dict[str, Any], inputs: dict[str, Any]) -> StoredLinear:
     """Its global scales divide."""
     setting(weights, "group_size", 16)
     weight, scales, outer = contents.take_all(name, "weight_packed", "weight_scale", "weight_global_scale")

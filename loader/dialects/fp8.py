@@ -13,7 +13,7 @@ from ...kernels.schemes.base import Weight
 from ..errors import CheckpointError
 from ..files.checkpoint import Checkpoint
 from ..files.lazy import FLOATS, Lazy
-from ..stored import Contents, StoredLinear, join
+from ..stored import StoredLinear, StoredModel, join
 from .base import Dialect, names_in, quantization_config, setting
 from .ignored import cross_check
 
@@ -28,7 +28,7 @@ def _detect(checkpoint: Checkpoint) -> bool:
     return any(key.rpartition(".")[2] in ("weight_scale", "weight_scale_inv") for key in checkpoint.tensors)
 
 
-def _read(checkpoint: Checkpoint, contents: Contents) -> None:
+def _read(checkpoint: Checkpoint, contents: StoredModel) -> None:
     config = quantization_config(checkpoint)
     setting(config, "format_version", FORMAT_VERSION)
     setting(config, "fmt", "e4m3")

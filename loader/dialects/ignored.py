@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from ..errors import CheckpointError
 from ..names import matches
-from ..stored import Contents
+from ..stored import StoredModel
 
 
 def names_layer(entry: str, name: str) -> bool:
@@ -19,7 +19,7 @@ def names_layer(entry: str, name: str) -> bool:
         raise CheckpointError(f"quantization_config has the invalid pattern '{entry}': {error}") from error
 
 
-def cross_check(contents: Contents, entries: Iterable[str], anywhere: bool = True) -> None:
+def cross_check(contents: StoredModel, entries: Iterable[str], anywhere: bool = True) -> None:
     """Refuse a list that says a quantized layer is dense. An entry may match nothing.
 
     With `anywhere`, an entry may also mean the middle of a name. Readers differ on that, so it counts only where no

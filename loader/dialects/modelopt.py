@@ -10,7 +10,7 @@ from ..errors import CheckpointError
 from ..files.checkpoint import Checkpoint
 from ..files.lazy import Lazy
 from ..names import join
-from ..stored import Contents, StoredLinear
+from ..stored import StoredLinear, StoredModel
 from .base import Dialect, names_in, quantization_config, reciprocal, section, setting
 from .fp8 import fp8_layer
 from .ignored import cross_check
@@ -31,7 +31,7 @@ def _detect(checkpoint: Checkpoint) -> bool:
     return "quant_algo" in config or section(config, "producer").get("name") == "modelopt"
 
 
-def _read(checkpoint: Checkpoint, contents: Contents) -> None:
+def _read(checkpoint: Checkpoint, contents: StoredModel) -> None:
     config = _config(checkpoint)
     algorithm = setting(config, "quant_algo", "FP8", "NVFP4", "NVFP4_SVD")
     if not config.get("quant_algo"):
@@ -63,7 +63,7 @@ def _nvfp4_order(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, bo
     }
 
 
-def _with_low_rank(layer: StoredLinear, contents: Contents, name: str) -> StoredLinear:
+def _with_low_rank(layer: StoredLinear, contents: StoredModel, name: str) -> StoredLinear:
     """ModelOpt multiplies by its smoothing, and before the low-rank branch. The scheme divides, and only after it."""
     factor, a, b = contents.take_all(name, "pre_quant_scale", "svdquant_lora_a", "svdquant_lora_b")
     n, k, rank = layer.out_features, layer.in_features, a.matrix()[0]

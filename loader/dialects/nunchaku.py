@@ -9,7 +9,7 @@ from ...kernels.numbers import E4M3
 from ..errors import CheckpointError
 from ..files.checkpoint import Checkpoint
 from ..names import join
-from ..stored import Contents
+from ..stored import StoredModel
 from .base import Dialect, quantization_config, section, setting
 from .packed import awq_layer, w4a4_layer
 
@@ -34,7 +34,7 @@ def _detect(checkpoint: Checkpoint) -> bool:
     return bool(packed) and all(_chunks(name) and f"{name}.wzeros" in checkpoint.tensors for name in packed)
 
 
-def _read(checkpoint: Checkpoint, contents: Contents) -> None:
+def _read(checkpoint: Checkpoint, contents: StoredModel) -> None:
     if checkpoint.files.keys() >= FOLDER:
         for file in checkpoint.files.keys() - FOLDER:
             contents.unused |= {
@@ -51,7 +51,7 @@ def _read(checkpoint: Checkpoint, contents: Contents) -> None:
             contents.linears[name] = w4a4_layer(contents, name, nvfp4, unsigned=f".{name}".endswith(UNSIGNED))
 
 
-def _is_nvfp4(config: dict[str, Any], contents: Contents) -> bool:
+def _is_nvfp4(config: dict[str, Any], contents: StoredModel) -> bool:
     if not (weight := section(config, "weight")):
         return any(contents.tensors[join(name, "wscales")].dtype == E4M3 for name in contents.modules_with("wscales"))
     nvfp4 = setting(weight, "dtype", "int4", "fp4_e2m1_all") != "int4"
@@ -63,7 +63,7 @@ def _chunks(name: str) -> int | None:
     return next((count for end, count in CHUNKS.items() if f".{name}".endswith(end)), None)
 
 
-def _read_modulation(contents: Contents, name: str, verify: bool) -> None:
+def _read_modulation(contents: StoredModel, name: str, verify: bool) -> None:
     """To the usual form: the chunks one after another, and without the 1 that is added to each scale."""
     if (count := _chunks(name)) is None:
         raise CheckpointError(f"{name} is an AWQ layer whose order of outputs is not known")

@@ -3,7 +3,7 @@
 from ..errors import CheckpointError
 from ..files.checkpoint import Checkpoint
 from ..names import join
-from ..stored import Contents
+from ..stored import StoredModel
 from .base import Dialect, names_in, quantization_config, section, setting
 from .packed import awq_layer, w4a4_layer
 
@@ -12,7 +12,7 @@ def _detect(checkpoint: Checkpoint) -> bool:
     return quantization_config(checkpoint).get("quant_method") == "nunchaku_lite"
 
 
-def _read(checkpoint: Checkpoint, contents: Contents) -> None:
+def _read(checkpoint: Checkpoint, contents: StoredModel) -> None:
     config = quantization_config(checkpoint)
     w4a4, awq = section(config, "svdq_w4a4"), section(config, "awq_w4a16")
     nvfp4 = setting(w4a4, "precision", "int4", "nvfp4") == "nvfp4"

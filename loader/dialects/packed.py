@@ -10,7 +10,7 @@ from ...kernels.schemes import Awq, Int4, Nvfp4
 from ..errors import CheckpointError
 from ..files.lazy import Index, Lazy
 from ..names import join
-from ..stored import Contents, StoredLinear
+from ..stored import StoredLinear, StoredModel
 from .base import outer_scale
 from .tiles import Tiling
 
@@ -27,7 +27,7 @@ DOWN = Tiling((8, 4, 2, 2, 2), (0, 5, 3, 6, 1, 4, 2))
 OLDER = {"smooth_factor": "smooth", "proj_down": "lora_down", "proj_up": "lora_up"}
 
 
-def w4a4_layer(contents: Contents, name: str, nvfp4: bool, unsigned: bool = False) -> StoredLinear:
+def w4a4_layer(contents: StoredModel, name: str, nvfp4: bool, unsigned: bool = False) -> StoredLinear:
     """Also puts the layer's bias, which stays in `contents.tensors`, in order."""
     older = any(join(name, suffix) in contents.tensors for suffix in OLDER.values())
 
@@ -66,7 +66,7 @@ def w4a4_layer(contents: Contents, name: str, nvfp4: bool, unsigned: bool = Fals
     return StoredLinear(scheme, n, k, tensors, padded_to=PADDING)
 
 
-def awq_layer(contents: Contents, name: str) -> StoredLinear:
+def awq_layer(contents: StoredModel, name: str) -> StoredLinear:
     codes, scales, zeros = contents.take_all(name, "qweight", "wscales", "wzeros")
     quads, half = codes.expect(codes.matrix(), (torch.int32,)).matrix()
     n, k = 4 * quads, 2 * half

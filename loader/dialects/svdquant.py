@@ -12,7 +12,7 @@ from ...kernels.schemes.base import Scheme, Weight
 from ..errors import CheckpointError
 from ..files.checkpoint import Checkpoint
 from ..files.lazy import Lazy
-from ..stored import Contents, StoredLinear, join
+from ..stored import StoredLinear, StoredModel, join
 from .base import Dialect, names_in, outer_scale, quantization_config, setting
 from .ignored import cross_check
 
@@ -24,7 +24,7 @@ def _detect(checkpoint: Checkpoint) -> bool:
     return quantization_config(checkpoint).get("quant_method") == "svdquant"
 
 
-def _read(checkpoint: Checkpoint, contents: Contents) -> None:
+def _read(checkpoint: Checkpoint, contents: StoredModel) -> None:
     config = quantization_config(checkpoint)
     setting(config, "format_version", FORMAT_VERSION)
     setting(config, "act_unsigned", False)
@@ -37,7 +37,7 @@ def _read(checkpoint: Checkpoint, contents: Contents) -> None:
     cross_check(contents, names_in(config, "modules_to_not_convert"))
 
 
-def _layer(contents: Contents, name: str, scheme: Scheme, rank: int) -> StoredLinear:
+def _layer(contents: StoredModel, name: str, scheme: Scheme, rank: int) -> StoredLinear:
     def take(suffix: str) -> Lazy:
         return contents.take(join(name, suffix))
 

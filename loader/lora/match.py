@@ -10,7 +10,7 @@ from ..errors import CheckpointError, listing
 from ..files.lazy import Lazy
 from ..names import join
 from ..planning.plan import Plan
-from ..stored import Contents
+from ..stored import StoredModel
 from .file import Pair
 
 # kohya writes dots as underscores. These parts of the model authors' names have underscores of their own.
@@ -29,7 +29,7 @@ def match_pairs(pairs: Iterable[Pair], plan: Plan) -> dict[str, Pair]:
 
     # `up` has the rows of the weight, so whatever splits or reorders a weight does the same to it. Only DiffSynth,
     # which leaves PEFT's `default` in its keys, trains on the authors' row order and not on that of a single file.
-    contents = Contents("lora", {}, single_file=not any(".default." in key for key in by_key))
+    contents = StoredModel("lora", {}, single_file=not any(".default." in key for key in by_key))
     for key, pair in by_key.items():
         if contents.tensors.setdefault(join(_dotted(pair.module, flattened), "weight"), pair.up) is not pair.up:
             raise CheckpointError(f"{key} adapts a layer that another of its keys adapts too")

@@ -14,7 +14,7 @@ from ..dialects.bare import bare_layer
 from ..errors import CheckpointError, listing
 from ..files.lazy import FLOATS, Index, Lazy
 from ..shard import Split, Window
-from ..stored import Contents, StoredLinear, join
+from ..stored import StoredLinear, StoredModel, join
 
 COMPARED_ROWS = 4096  # of tied tensors at a time, so that two whole copies are never mapped
 
@@ -29,7 +29,7 @@ class Match:
     parents: dict[str, str]  # layers that are one term of a linear of the model, and that linear
 
 
-def match(architecture: Architecture, contents: Contents) -> Match:
+def match(architecture: Architecture, contents: StoredModel) -> Match:
     model = architecture.model
     architecture.adopt(contents)
     wanted: dict[str, Tensor] = model.state_dict(keep_vars=True)
@@ -113,7 +113,7 @@ def _weight_only(layer: StoredLinear) -> StoredLinear:
     return replace(layer, scheme=replace(layer.scheme, activation_bits=FULL, static=False), tensors=tensors)
 
 
-def _crop(contents: Contents, name: str, module: nn.Linear) -> None:
+def _crop(contents: StoredModel, name: str, module: nn.Linear) -> None:
     """Drop the padding that a writer added to fill its tiles."""
     layer, n, k = contents.linears[name], module.out_features, module.in_features
     padded = n + -n % layer.padded_to, k + -k % layer.padded_to
@@ -126,7 +126,7 @@ def _crop(contents: Contents, name: str, module: nn.Linear) -> None:
         contents.tensors[join(name, "bias")] = replace(bias, shape=(n,))
 
 
-def _linear(name: str, module: nn.Linear, contents: Contents, tensors: dict[str, Lazy]) -> StoredLinear:
+def _linear(name: str, module: nn.Linear, contents: StoredModel, tensors: dict[str, Lazy]) -> StoredLinear:
     """Takes the layer's entries out of `tensors`."""
     shape = module.out_features, module.in_features
     if (layer := contents.linears.get(name)) is None:

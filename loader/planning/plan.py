@@ -99,7 +99,7 @@ def make_plan(
             stored = stored.with_bias(None)
         window = Window(split.ranges("out", stored.out_features, ranks), split.ranges("in", stored.in_features, ranks))
         dtype = model.get_submodule(parent or name).get_parameter("weight").dtype
-        problem = Problem(stored.scheme, *window.shape, stored.rank, stored.scheme.activation_bits, dtype, target)
+        problem = Problem(stored.scheme, *window.shape, stored.svd_rank, stored.scheme.activation_bits, dtype, target)
         try:
             choice = choose(problem, options.activations, options.backend)
         except BackendError as error:

@@ -18,7 +18,7 @@ from ...kernels.backend import Target
 from ...protos.v1.api_pb2 import GenerateRequest
 from ...workers.memory import WillNotFit, check_fit
 from ...workers.model import Model
-from ...workers.preflight import survey
+from ...workers.preflight import preflight
 from ..calibrate import Progress
 from ..staging import staged
 from .metrics import Metric, load_lpips, psnr, sound_snr, ssim, summarize
@@ -88,7 +88,7 @@ def _check(
     """From headers alone, so that a fault in B does not wait for all of A's runs."""
     try:
         model = Model(side.options, device.type)
-        check_fit(survey(model, {}, Target.of(device)), device, bool(side.options.offload))
+        check_fit(preflight(model, {}, Target.of(device)), device, bool(side.options.offload))
         return model, _runs(requests, side.request, model)
     except WillNotFit as error:
         raise ValueError(

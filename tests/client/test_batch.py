@@ -248,7 +248,7 @@ def test_a_full_queue_is_waited_for(tmp_path):
         folder = Folder(tmp_path, service)
         folder.write(*"abcdefgh")
         assert folder.run() == list("abcdefgh")
-        assert service.front.gateway.metrics.requests.labels("RESOURCE_EXHAUSTED")._value.get() > 0
+        assert service.server.gateway.metrics.requests.labels("RESOURCE_EXHAUSTED")._value.get() > 0
 
 
 def test_a_server_that_goes_away_ends_the_batch_and_fails_no_row(tmp_path, monkeypatch):
@@ -256,7 +256,7 @@ def test_a_server_that_goes_away_ends_the_batch_and_fails_no_row(tmp_path, monke
     save = Output.save
 
     def save_then_refuse(self, path):
-        service.front.gateway.draining = True
+        service.server.gateway.draining = True
         return save(self, path)
 
     monkeypatch.setattr(Output, "save", save_then_refuse)
@@ -289,7 +289,7 @@ def test_a_stopped_batch_resumes(tmp_path, stop, status):
             finally:
                 process.send_signal(stop)
         assert process.returncode == status
-        until(service.front.gateway.idle.is_set)
+        until(service.server.gateway.idle.is_set)
         release.set()
         first = folder.pictures()
         assert set(folder.run()) == set("abcdefgh") - {notes(data)["prompt"] for data in first.values()}

@@ -13,7 +13,7 @@ def cards(layout):
     tenants = {}
     for placed in layout.replicas:
         for bundle in placed.bundles:
-            tenants.setdefault((placed.island, bundle), []).append(placed.stage[:3])
+            tenants.setdefault((placed.group, bundle), []).append(placed.stage[:3])
     return sorted("+".join(sorted(names)) for names in tenants.values())
 
 
@@ -47,7 +47,7 @@ def test_no_gpu_is_overbooked_or_holds_two_ranks_of_a_group(encode, denoise, dec
     layout, load = lay_out(stages, gpus), Counter()
     for placed in layout.replicas:
         assert len(set(placed.bundles)) == getattr(stages, placed.stage).tp
-        load.update({(placed.island, bundle): placed.gpu_share for bundle in placed.bundles})
+        load.update({(placed.group, bundle): placed.gpu_share for bundle in placed.bundles})
     assert max(load.values()) <= 1 + 1e-9
     assert len(load) == layout.total("GPU")
     assert len(layout.replicas) == encode.replicas + denoise.replicas + decode.replicas
@@ -61,9 +61,9 @@ def test_an_impossible_layout_says_what_is_needed_and_what_there_is():
 
 
 def test_a_group_shares_a_node_when_it_fits_on_one():
-    [island] = lay_out(load_config(tp=4).stages, 4).islands
+    [group] = lay_out(load_config(tp=4).stages, 4).groups
     small, large, head = {"GPU": 2, "CPU": 8}, {"GPU": 4, "CPU": 8}, {"CPU": 0}
-    assert strategy(island, [small, small, large], [small, small, large]) == "STRICT_PACK"
-    assert strategy(island, [small, small], [small, small]) == "PACK"
-    assert strategy(island, [head], [head]) == "STRICT_PACK"
-    assert strategy(island, [head, small], [head, small]) == "PACK"
+    assert strategy(group, [small, small, large], [small, small, large]) == "STRICT_PACK"
+    assert strategy(group, [small, small], [small, small]) == "PACK"
+    assert strategy(group, [head], [head]) == "STRICT_PACK"
+    assert strategy(group, [head, small], [head, small]) == "PACK"

@@ -122,7 +122,7 @@ def test_placement_fits_the_worker_groups_exactly(tmp_path, example, values, gpu
     assert shortfall(layout, nodes) is None
     if config.device == "cuda":
         # Each tensor-parallel group has one pod to itself, and no GPU is idle.
-        assert sorted(map(len, layout.islands)) == sorted(gpus_by_pod)
+        assert sorted(map(len, layout.groups)) == sorted(gpus_by_pod)
         assert lay_out(config.stages, 0) == layout
 
 
@@ -131,7 +131,7 @@ def test_encoders_and_vaes_spread_over_the_denoisers_gpus(tmp_path, encoders, de
     stages = {"encode": {"replicas": encoders}, "denoise": {"replicas": 8}, "decode": {"replicas": decoders}}
     layout = lay_out(config_of(Release(stages=stages), tmp_path).stages, 8)
     assert layout.total("GPU") == 8
-    assert max(Counter(one.island for one in layout.replicas if one.stage != "denoise").values()) == most
+    assert max(Counter(one.group for one in layout.replicas if one.stage != "denoise").values()) == most
 
 
 def test_the_service_and_the_probes_aim_at_the_gateways_ports(tmp_path):

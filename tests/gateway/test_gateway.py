@@ -220,7 +220,7 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_is_dropped():
         stalled = QuadtoneServiceStub(channel).Generate(GenerateRequest(prompt="a", width=1024, height=1024, count=200))
         next(stalled)
         assert len(client.generate("b", count=8).outputs) == 8
-        until(lambda: service.front.gateway.idle.is_set() and service.held() == 0)
+        until(lambda: service.server.gateway.idle.is_set() and service.held() == 0)
         assert service.engines("decode")[0].prompts.count("a") < 30
         stalled.cancel()
 
@@ -325,7 +325,7 @@ def test_draining_finishes_what_was_accepted_and_refuses_the_rest(monkeypatch):
     with serving(engine=Gated) as (service, client, pool), service.client() as late:
         accepted = pool.submit(client.generate, "wait denoise")
         assert service.engines("denoise")[0].waiting.wait(60)
-        drained = pool.submit(on_loop, service.front.drain(120))
+        drained = pool.submit(on_loop, service.server.drain(120))
         until(lambda: not is_serving(service.address))
         assert failure(late.generate, "a") == (
             StatusCode.UNAVAILABLE,
@@ -351,7 +351,7 @@ def test_metrics_count_what_happened():
     with serving(metrics_port=port, warm_up=False) as (service, client, _):
         client.generate("a", steps=5, count=2)
         failure(client.generate, "a", steps=0)
-        until(service.front.gateway.idle.is_set)
+        until(service.server.gateway.idle.is_set)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         assert direct.open(f"http://127.0.0.1:{port}/ready").status == 200
         text = direct.open(f"http://127.0.0.1:{port}/metrics").read().decode()

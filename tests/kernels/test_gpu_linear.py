@@ -103,7 +103,7 @@ def test_w4a8_is_the_layer_with_both_operands_rounded_to_8_bits(kernel, problem)
     expanded = weight.effective() * smooth if kernel.folds else stored
     expected = rounded_rows(x.float() / smooth, integers) @ rounded_rows(expanded, integers).T
     expected += tensors["bias"] + weight.scheme.shift * (stored / smooth).sum(1)
-    if problem.rank and not kernel.folds:
+    if problem.svd_rank and not kernel.folds:
         expected += x.float() @ tensors["down"].float() @ tensors["up"].float().T
     # INT4 and MXFP4 weights often fall exactly between two FP8 values, and either is then right.
     assert relative_error(y, expected) < 0.01
@@ -132,7 +132,7 @@ def test_each_extra_tensor_is_optional(kernel, bits, missing):
     problem = problem_for(Nvfp4(), bits, "sm100", n=32, k=64, rank=32)
     whole = random_weight(problem)
     weight = replace(whole, tensors={name: t for name, t in whole.tensors.items() if name not in missing})
-    _, x, y = run(kernel, replace(problem, rank=0 if "up" in missing else 32), 20, weight)
+    _, x, y = run(kernel, replace(problem, svd_rank=0 if "up" in missing else 32), 20, weight)
     assert relative_error(y, ReferenceKernel(weight, problem)(x)) < (0.04 if bits == 8 else BF16)
 
 

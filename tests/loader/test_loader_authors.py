@@ -12,7 +12,7 @@ from quadtone.loader import load_into, load_model
 from quadtone.loader.architectures.flux_names import adopt_flux_names
 from quadtone.loader.architectures.wan_names import adopt_wan_names
 from quadtone.loader.files.lazy import Lazy
-from quadtone.loader.stored import Contents
+from quadtone.loader.stored import StoredModel
 from support.checkpoints import module_of, write_checkpoint
 from support.dialects import E4M3, codes, half
 from support.flux import tiny_transformer, transformer_inputs
@@ -84,7 +84,7 @@ def scaled_fp8(tensors, prefix):
 )
 def test_every_tensor_goes_where_diffusers_puts_it(make, adopt, convert, prefix):
     stored = {prefix + key: tensor for key, tensor in make().items()}
-    contents = Contents("dense", {k: Lazy(k, tuple(t.shape), t.dtype, t.__getitem__) for k, t in stored.items()})
+    contents = StoredModel("dense", {k: Lazy(k, tuple(t.shape), t.dtype, t.__getitem__) for k, t in stored.items()})
     for _ in range(2):  # the second time, the names are diffusers' own
         adopt(contents)
         ours = {key: tensor.whole() for key, tensor in contents.tensors.items()}

@@ -15,7 +15,7 @@ from quadtone.loader.files.hub import Source
 from quadtone.loader.fill import fill
 from quadtone.loader.shard import Ranks
 from quadtone.workers.model import Model
-from quadtone.workers.preflight import survey
+from quadtone.workers.preflight import preflight
 from support.flux import transformer_inputs
 from support.hub import Hub
 
@@ -46,7 +46,7 @@ def output(source):
 @pytest.mark.parametrize("honours_ranges", [True, False])
 def test_a_pipeline_is_planned_from_headers_alone(hub, tiny_flux, honours_ranges):
     def reports(model):
-        plans = survey(Model(ModelOptions(model=model)), {"denoise": 2}, CPU)
+        plans = preflight(Model(ModelOptions(model=model)), {"denoise": 2}, CPU)
         return {name: plan.report() for stage in plans.values() for name, plan in stage.items()}
 
     hub.honours_ranges = honours_ranges
@@ -62,7 +62,7 @@ def test_a_stage_downloads_only_its_own_weights_and_not_those_replaced(hub, tiny
     (folder / "config.json").write_text('{"quantization_config": {"quant_method": "describes another file"}}')
     Source.parse("acme/finetunes").fetch(weights=False)
     model = Model(ModelOptions(model="acme/flux", component="transformer=acme/finetunes/b.safetensors"))
-    survey(model, {}, CPU)
+    preflight(model, {}, CPU)
     assert weights_sent(hub) == []
     for name in model.models("denoise"):
         fill(model.plan(name, Ranks(), CPU), torch.device("cpu"))

@@ -6,13 +6,12 @@ import torch
 from quadtone.kernels.backend import Problem, Target
 from quadtone.kernels.schemes import Awq, Dense, Fp8, Int4, Mxfp4, Nvfp4
 from quadtone.kernels.schemes.base import Weight
-from quadtone.kernels.synthetic import random_weight, relative_error
+from quadtone.kernels.synthetic import random_weight
 from quadtone.loader import CheckpointError
 from quadtone.loader.files.lazy import Lazy
 from quadtone.loader.names import renamer
-from quadtone.loader.shard import Split, Window
-from quadtone.loader.stored import Contents, StoredLinear
-from support.checkpoints import run_split, write_checkpoint
+from quadtone.loader.shard import Window
+from quadtone.loader.stored import StoredLinear, StoredModel
 
 N, K = 24, 128
 SCHEMES = [Dense(), Fp8(), Fp8(group=64, static=True), Nvfp4(), Int4(), Mxfp4(), Awq()]
@@ -39,7 +38,9 @@ def fused_layer(scheme):
     rank = 4 if isinstance(scheme, Nvfp4 | Int4) else 0
     weight = random_weight(Problem(scheme, N, K, rank, scheme.activation_bits, torch.float32, Target("cpu")))
     tensors = {name: lazy(f"fused.{name}", tensor) for name, tensor in weight.tensors.items()}
-    contents = Contents("test", {f"fused.{leaf}": tensors.pop(leaf) for leaf in ("weight", "bias") if leaf in tensors})
+    contents = StoredModel(
+        "test", {f"fused.{leaf}": tensors.pop(leaf) for leaf in ("weight", "bias") if leaf in tensors}
+    )
     if tensors:
         contents.linears["fused"] = StoredLinear(scheme, N, K, tensors)
     return weight, contents
@@ -82,13 +83,6 @@ def test_rules_see_whole_parts_and_apply_once():
 
 def test_a_prefix_is_stripped_and_other_models_are_declared_unused():
     keys = ["model.diffusion_model.head.weight", "vae.conv.weight", "stray.weight"]
-    contents = Contents("test", {key: lazy(key, torch.zeros(1)) for key in keys})
+    contents = StoredModel("test", {key: lazy(key, torch.zeros(1)) for key in keys})
     contents.strip_prefix()
     assert (list(contents.tensors), list(contents.unused)) == (["head.weight", "stray.weight"], ["vae.conv.weight"])
-
-
-def test_a_scatter_layer_takes_its_own_inputs(rank_pool, tmp_path):
-    weight, bias, x = torch.randn(N, K), torch.randn(N), torch.randn(3, K)
-    write_checkpoint(tmp_path, {"a.weight": weight, "a.bias": bias})
-    for y in rank_pool.run(2, run_split, tmp_path, {"a": (N, K, True)}, Split("scatter", (1, 3)), x, {}):
-        assert relative_error(y, x @ weight.T + bias) <= 1e-5

@@ -22,7 +22,7 @@ from quadtone.quantize.denoiser import Recipe
 from quadtone.quantize.pipeline import quantize_pipeline
 from quadtone.workers.lora import Adapters, _read
 from quadtone.workers.model import Model
-from quadtone.workers.preflight import survey
+from quadtone.workers.preflight import preflight
 from support.flux import REQUEST, tiny_transformer, transformer_inputs
 from support.stages import CPU, assert_differs, assert_matches, generate, load_stages, run_stages
 
@@ -63,7 +63,7 @@ def saved(path, tensors, metadata=None):
 def changes(folder, source):
     """What an adapter adds to each weight, by component and layer."""
     model = Model(ModelOptions(model=str(folder)))
-    plans = {name: plan for stage in survey(model, {}, TARGET).values() for name, plan in stage.items()}
+    plans = {name: plan for stage in preflight(model, {}, TARGET).values() for name, plan in stage.items()}
     return {
         f"{component}.{name}": pair.scale * pair.up.whole() @ pair.down.whole()
         for component, pairs in _read(model, str(source), plans).items()
@@ -376,7 +376,7 @@ TO_Q = "transformer.transformer_blocks.0.attn.to_q"
 def test_nothing_is_skipped(tiny_flux, tmp_path, extra, message):
     source = saved(tmp_path / "lora.safetensors", pair(TO_Q) | extra)
     with pytest.raises(CheckpointError, match=f"lora.safetensors: .*{message}"):
-        survey(Model(ModelOptions(model=str(tiny_flux), lora=[source])), {}, TARGET)
+        preflight(Model(ModelOptions(model=str(tiny_flux), lora=[source])), {}, TARGET)
 
 
 def test_other_refusals(tiny_flux, tmp_path):
@@ -391,4 +391,4 @@ def test_other_refusals(tiny_flux, tmp_path):
         ([str(tiny_flux / WEIGHTS)], "only plain LoRA"),
     ):
         with pytest.raises(CheckpointError, match=message):
-            survey(Model(ModelOptions(model=str(tiny_flux), lora=lora)), {}, TARGET)
+            preflight(Model(ModelOptions(model=str(tiny_flux), lora=lora)), {}, TARGET)

@@ -67,5 +67,5 @@ class FakeStage:
             time.sleep(3600)
 
 
-def load_fake(delay, seat, group):
-    return FakeStage(seat.stage, delay, seat.rank)
+def load_fake(delay, spec, group):
+    return FakeStage(spec.stage, delay, spec.rank)

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 from quadtone.api.config import load_config
 from quadtone.client import Client
-from quadtone.gateway.server import Credentials, Front
+from quadtone.gateway.server import Credentials, GatewayServer
 from quadtone.gateway.topology import Replica, Topology
 from quadtone.workers.rpc.runner import Runner
 from quadtone.workers.rpc.server import StageServer
@@ -56,8 +56,8 @@ class LocalService:
 
     def __enter__(self):
         async def start():
-            self.front = Front(self.config, self.info, Credentials.read(self.config), SECRET, logging.INFO)
-            return await self.front.start(self.config.port)
+            self.server = GatewayServer(self.config, self.info, Credentials.read(self.config), SECRET, logging.INFO)
+            return await self.server.start(self.config.port)
 
         self.address = f"127.0.0.1:{on_loop(start())}"
         if self._start:
@@ -68,7 +68,7 @@ class LocalService:
         return self
 
     def __exit__(self, *_):
-        on_loop(self.front.drain(0))
+        on_loop(self.server.drain(0))
         for replica in list(self.replicas):
             self.remove(replica)
 
@@ -89,7 +89,7 @@ class LocalService:
     def publish(self, **failures):
         """Do the controller's part, and return the number of replicas that are warm."""
         replicas = tuple(replica for replica, _, _ in self.replicas.values())
-        return on_loop(self.front.update(Topology(replicas, complete=True, failures=failures))).warm
+        return on_loop(self.server.update(Topology(replicas, complete=True, failures=failures))).warm
 
     def addresses(self, stage):
         return [address for address, (replica, _, _) in self.replicas.items() if replica.stage == stage]

@@ -18,7 +18,7 @@ from quadtone.workers.accelerate.offload import RESIDENT_BLOCKS, Offload, block_
 from quadtone.workers.errors import Cancelled
 from quadtone.workers.memory import WillNotFit, check_fit, device_bytes
 from quadtone.workers.model import Model
-from quadtone.workers.preflight import survey
+from quadtone.workers.preflight import preflight
 from quadtone.workers.stages import base as stage
 from quadtone.workers.stages.prompt_cache import PromptCache
 from support.families import REQUESTS, picture
@@ -65,7 +65,7 @@ def test_only_two_blocks_are_resident_and_nothing_of_an_idle_stage(tiny):
         assert resident == siblings[siblings.index(running) :][:RESIDENT_BLOCKS]
         assert {name for name, _ in sizes} == {running[0]}
     assert not any(map(held, models(stages).values()))
-    planned = survey(stages["denoise"].model, {}, Target("cpu"))["denoise"]
+    planned = preflight(stages["denoise"].model, {}, Target("cpu"))["denoise"]
     peak = max(sum(sizes.values()) for running, _, sizes in seen if running[0] == "denoise")
     assert peak == pytest.approx(device_bytes({"denoise": planned}, offload=True), rel=0.06)
 
@@ -130,7 +130,9 @@ def test_compiled_blocks_can_be_offloaded(tiny, monkeypatch):
 
 def denoisers(folder, tp=1, **options):
     return {
-        "denoise": survey(Model(ModelOptions(model=str(folder), **options)), {"denoise": tp}, Target("cpu"))["denoise"]
+        "denoise": preflight(Model(ModelOptions(model=str(folder), **options)), {"denoise": tp}, Target("cpu"))[
+            "denoise"
+        ]
     }
 
 
@@ -171,7 +173,7 @@ def test_the_host_must_hold_every_ranks_share(tiny, monkeypatch, device, offload
 
 
 def test_one_machine_must_hold_every_replica(tiny, monkeypatch):
-    once = device_bytes(survey(Model(ModelOptions(model=str(tiny("wan22")))), {}, Target("cpu")), offload=False)
+    once = device_bytes(preflight(Model(ModelOptions(model=str(tiny("wan22")))), {}, Target("cpu")), offload=False)
     monkeypatch.setattr(memory, "free_memory", lambda device: once)
     check_model(load_config(model=str(tiny("wan22")), device="cpu"))
     with pytest.raises(WillNotFit, match="denoise replica 0 and denoise replica 1"):

@@ -17,11 +17,11 @@ from ...protos.transport import is_loopback
 JOIN_TIMEOUT = timedelta(minutes=10)
 FOREVER = timedelta(days=3650)
 
-Meeting = str | tuple[str, int]  # a file, or a host and port
+Rendezvous = str | tuple[str, int]  # a file, or a host and port
 
 
-def open_store(host: str, size: int, folder: Path) -> tuple[dist.Store, Meeting]:
-    """Rank 0's meeting point, and how the others find it."""
+def open_store(host: str, size: int, folder: Path) -> tuple[dist.Store, Rendezvous]:
+    """Rank 0's store, and how the others find it."""
     if is_loopback(host):
         # A TCPStore asks DNS for the name of even this address, and a private cluster must contact nothing.
         path = str(folder / f"quadtone-group-{secrets.token_hex(8)}")
@@ -35,12 +35,12 @@ def open_store(host: str, size: int, folder: Path) -> tuple[dist.Store, Meeting]
     return store, (host, port)
 
 
-def find_store(meeting: Meeting, size: int) -> dist.Store:
-    if isinstance(meeting, str):
-        store = dist.FileStore(meeting, -1)
+def find_store(rendezvous: Rendezvous, size: int) -> dist.Store:
+    if isinstance(rendezvous, str):
+        store = dist.FileStore(rendezvous, -1)
         store.set_timeout(JOIN_TIMEOUT)
         return store
-    return dist.TCPStore(*meeting, size, False, JOIN_TIMEOUT)
+    return dist.TCPStore(*rendezvous, size, False, JOIN_TIMEOUT)
 
 
 class Group:

@@ -8,7 +8,7 @@ from functools import reduce
 
 from . import floats
 from .isa import Isa
-from .recipe import SIZES, STEP, Rounding
+from .spec import SIZES, STEP, Rounding
 from .vector import F32, I8, I32, Value, Variable, join, loop, vector
 
 OFFSET = 12  # added to integer codes, because x86 multiplies unsigned bytes by signed ones

@@ -14,7 +14,7 @@ from .jit import call
 from .vector import I8, I64, LINE, Value
 
 
-class Plan(NamedTuple):
+class LayerArgs(NamedTuple):
     """What is the same for each call of a layer. Sizes are in bytes."""
 
     gather: int  # this and the next five are routines
@@ -42,7 +42,7 @@ class Plan(NamedTuple):
     buffer_size: int
 
 
-class Split(NamedTuple):
+class Partition(NamedTuple):
     """How a call on `m` rows is divided."""
 
     m: int
@@ -55,8 +55,8 @@ class Split(NamedTuple):
     memory_size: int
 
 
-class Job(NamedTuple):
-    """One call's addresses. In memory the counters come first, then this, the split and the plan."""
+class Addresses(NamedTuple):
+    """One call's addresses. In memory the counters come first, then this, the Partition and the LayerArgs."""
 
     x: int
     x_stride: int
@@ -77,88 +77,100 @@ COUNTERS = 4  # each driver numbers its threads with one, and its tasks with ano
 
 def prepare(address: int) -> None:
     """For each tile of rows, x · down and the rounded activations."""
-    job, split, plan = _read(address)
-    scratch = job.memory + _take(address) * split.scratch_size
+    addresses, partition, layer = _read(address)
+    scratch = addresses.memory + _take(address) * partition.scratch_size
     while True:
         tile = _take(address + 8)
-        row = tile * plan.rows
-        if row >= split.m:
+        row = tile * layer.rows
+        if row >= partition.m:
             return
-        out = job.memory + split.activations + tile * plan.steps * plan.step_size
-        raw = scratch if plan.integer else out
-        call(plan.gather, (job.x + row * job.x_stride, job.x_stride, split.m - row, plan.float_steps, raw))
-        for first in range(0, plan.rank, plan.down_width):
-            hidden = job.memory + split.hidden + tile * plan.hidden_size + 4 * first * plan.rows
-            down = job.down + first * plan.low_rank_item
-            call(plan.down_tile, (raw, down, plan.rank * plan.low_rank_item, plan.float_steps, hidden))
-        if plan.integer:
-            call(plan.round, (raw, plan.steps, job.smooth, job.input_scale, out))
+        out = addresses.memory + partition.activations + tile * layer.steps * layer.step_size
+        raw = scratch if layer.integer else out
+        call(
+            layer.gather,
+            (addresses.x + row * addresses.x_stride, addresses.x_stride, partition.m - row, layer.float_steps, raw),
+        )
+        for first in range(0, layer.rank, layer.down_width):
+            hidden = addresses.memory + partition.hidden + tile * layer.hidden_size + 4 * first * layer.rows
+            down = addresses.down + first * layer.low_rank_item
+            call(layer.down_tile, (raw, down, layer.rank * layer.low_rank_item, layer.float_steps, hidden))
+        if layer.integer:
+            call(layer.round, (raw, layer.steps, addresses.smooth, addresses.input_scale, out))
         else:
-            call(plan.round, (raw, plan.steps, plan.rounding_steps, job.smooth, job.input_scale))
+            call(layer.round, (raw, layer.steps, layer.rounding_steps, addresses.smooth, addresses.input_scale))
 
 
 def multiply(address: int) -> None:
     """Each task is a block of the output."""
-    job, split, plan = _read(address)
-    buffer = job.memory + _take(address + 16) * split.scratch_size
-    all_tiles, all_panels = -(-split.m // plan.rows), -(-plan.n // plan.width)
-    across = -(-all_panels // split.block_panels)
+    addresses, partition, layer = _read(address)
+    buffer = addresses.memory + _take(address + 16) * partition.scratch_size
+    all_tiles, all_panels = -(-partition.m // layer.rows), -(-layer.n // layer.width)
+    across = -(-all_panels // partition.block_panels)
     while True:
         task = _take(address + 24)
-        tile, panel = task // across * split.block_tiles, task % across * split.block_panels
+        tile, panel = task // across * partition.block_tiles, task % across * partition.block_panels
         if tile >= all_tiles:
             return
-        tiles = range(tile, min(tile + split.block_tiles, all_tiles))
-        panels = range(panel, min(panel + split.block_panels, all_panels))
-        _sum_block(job, split, plan, tiles, panels, buffer)
-        _finish_block(job, split, plan, tiles, panels, buffer + plan.buffer_size)
+        tiles = range(tile, min(tile + partition.block_tiles, all_tiles))
+        panels = range(panel, min(panel + partition.block_panels, all_panels))
+        _sum_block(addresses, partition, layer, tiles, panels, buffer)
+        _finish_block(addresses, partition, layer, tiles, panels, buffer + layer.buffer_size)
 
 
 @register_jitable(error_model="numpy")
-def _sum_block(job: Job, split: Split, plan: Plan, tiles: range, panels: range, buffer: int) -> None:
+def _sum_block(
+    addresses: Addresses, partition: Partition, layer: LayerArgs, tiles: range, panels: range, buffer: int
+) -> None:
     """Expand a piece of a panel at a time, and run all the rows over it. The [panel][tile] sums follow the buffer."""
-    tile_size = plan.steps * plan.step_size
-    for step in range(0, plan.steps, plan.block_steps):
-        count, sums = min(plan.block_steps, plan.steps - step), buffer + plan.buffer_size
+    tile_size = layer.steps * layer.step_size
+    for step in range(0, layer.steps, layer.block_steps):
+        count, sums = min(layer.block_steps, layer.steps - step), buffer + layer.buffer_size
         for panel in panels:
-            codes, scales = job.codes + panel * plan.codes_size, job.scales + panel * plan.scales_size
-            if plan.expand:
-                call(plan.expand, (codes, scales, plan.codes_size, step, count, buffer))
+            codes, scales = addresses.codes + panel * layer.codes_size, addresses.scales + panel * layer.scales_size
+            if layer.expand:
+                call(layer.expand, (codes, scales, layer.codes_size, step, count, buffer))
             for tile in tiles:
-                activations = job.memory + split.activations + tile * tile_size + step * plan.step_size
-                if plan.expand:
-                    call(plan.tile, (activations, tile_size, buffer, count, sums, step))
+                activations = addresses.memory + partition.activations + tile * tile_size + step * layer.step_size
+                if layer.expand:
+                    call(layer.tile, (activations, tile_size, buffer, count, sums, step))
                 else:
-                    call(plan.tile, (activations, codes, scales, count, sums))
-                sums += 4 * plan.rows * plan.width
+                    call(layer.tile, (activations, codes, scales, count, sums))
+                sums += 4 * layer.rows * layer.width
 
 
 @register_jitable(error_model="numpy")
-def _finish_block(job: Job, split: Split, plan: Plan, tiles: range, panels: range, block: int) -> None:
+def _finish_block(
+    addresses: Addresses, partition: Partition, layer: LayerArgs, tiles: range, panels: range, block: int
+) -> None:
     """Along the rows, so that y is written in long runs."""
-    stride = plan.n * plan.y_item
+    stride = layer.n * layer.y_item
     for tile in tiles:
-        hidden, rows = job.memory + split.hidden + tile * plan.hidden_size, min(plan.rows, split.m - tile * plan.rows)
+        hidden, rows = (
+            addresses.memory + partition.hidden + tile * layer.hidden_size,
+            min(layer.rows, partition.m - tile * layer.rows),
+        )
         for panel in panels:
-            sums = block + ((panel - panels.start) * len(tiles) + tile - tiles.start) * 4 * plan.rows * plan.width
-            column, width = panel * plan.width, min(plan.width, plan.n - panel * plan.width)
-            outer, bias = job.outer + 4 * column, job.bias + 4 * column
-            up = job.up + column * plan.rank * plan.low_rank_item
-            y = job.y + tile * plan.rows * stride + column * plan.y_item
-            for row in range(plan.rows, 2 * plan.rows):  # the next tile's
-                for offset in range(0, width * plan.y_item, LINE):
+            sums = block + ((panel - panels.start) * len(tiles) + tile - tiles.start) * 4 * layer.rows * layer.width
+            column, width = panel * layer.width, min(layer.width, layer.n - panel * layer.width)
+            outer, bias = addresses.outer + 4 * column, addresses.bias + 4 * column
+            up = addresses.up + column * layer.rank * layer.low_rank_item
+            y = addresses.y + tile * layer.rows * stride + column * layer.y_item
+            for row in range(layer.rows, 2 * layer.rows):  # the next tile's
+                for offset in range(0, width * layer.y_item, LINE):
                     _prefetch(y + row * stride + offset)
-            if rows == plan.rows and width == plan.width:
-                call(plan.finish, (sums, outer, bias, hidden, up, plan.rank, y, stride))
+            if rows == layer.rows and width == layer.width:
+                call(layer.finish, (sums, outer, bias, hidden, up, layer.rank, y, stride))
             else:  # an edge: finish in place, and copy the part that exists
-                call(plan.finish, (sums, outer, bias, hidden, up, plan.rank, sums, 4 * plan.width))
+                call(layer.finish, (sums, outer, bias, hidden, up, layer.rank, sums, 4 * layer.width))
                 for row in range(rows):
-                    _copy(y + row * stride, sums + 4 * row * plan.width, width * plan.y_item)
+                    _copy(y + row * stride, sums + 4 * row * layer.width, width * layer.y_item)
 
 
 @intrinsic
 def _read(typing_context: Any, address: Any) -> Any:
-    result = types.Tuple([types.NamedUniTuple(types.int64, len(kind._fields), kind) for kind in (Job, Split, Plan)])
+    result = types.Tuple(
+        [types.NamedUniTuple(types.int64, len(kind._fields), kind) for kind in (Addresses, Partition, LayerArgs)]
+    )
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         start = builder.add(values[0], ir.Constant(I64, 8 * COUNTERS))

@@ -3,7 +3,7 @@
 import math
 
 from .isa import Isa
-from .recipe import SIZES
+from .spec import SIZES
 from .vector import F16, F32, I8, I16, I32, Value
 
 # Adding this to a float below 2^22 rounds it to an integer, which then stands in the low bits of the sum.

@@ -11,13 +11,13 @@ from ...schemes import Awq, Dense, Fp8, Int4, Mxfp4, Nvfp4
 from ...schemes.base import FULL, Tensors, Weight
 from . import isa
 from .packing import NAMES, pack
-from .recipe import STEP, WHOLE_ROW, Format, Recipe, Rounding, dtype_name
+from .spec import STEP, WHOLE_ROW, Format, KernelSpec, Rounding, dtype_name
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 # torch.library.custom_op would add more time to a call than a small layer takes.
 _library = torch.library.Library("quadtone", "FRAGMENT")
-_library.define("cpu_linear(Tensor x, Tensor[] tensors, int out_features, str recipe) -> Tensor")
+_library.define("cpu_linear(Tensor x, Tensor[] tensors, int out_features, str spec) -> Tensor")
 
 
 @cache
@@ -27,11 +27,11 @@ def _launcher() -> Callable[[Tensor, list[Tensor], int, str], Tensor]:
     return linear
 
 
-def _linear(x: Tensor, tensors: list[Tensor], out_features: int, recipe: str) -> Tensor:
-    return _launcher()(x, tensors, out_features, recipe) if x.shape[0] else x.new_empty((0, out_features))
+def _linear(x: Tensor, tensors: list[Tensor], out_features: int, spec: str) -> Tensor:
+    return _launcher()(x, tensors, out_features, spec) if x.shape[0] else x.new_empty((0, out_features))
 
 
-def _fake_linear(x: Tensor, tensors: list[Tensor], out_features: int, recipe: str) -> Tensor:
+def _fake_linear(x: Tensor, tensors: list[Tensor], out_features: int, spec: str) -> Tensor:
     return x.new_empty((x.shape[0], out_features))
 
 
@@ -56,7 +56,7 @@ class CpuKernel(Kernel):
         rank = tensors["down"].shape[1] if "down" in tensors else 0
         low_rank_dtype = torch.promote_types(tensors["down"].dtype, tensors["up"].dtype) if rank else torch.float32
         form = _format(weight)
-        recipe = Recipe(
+        spec = KernelSpec(
             isa_name=isa.available()[0].name,
             format=form,
             rounding=_rounding(problem, "smooth" in tensors),
@@ -66,8 +66,8 @@ class CpuKernel(Kernel):
             rank=rank,
             low_rank_dtype=dtype_name(low_rank_dtype),
         )
-        self.recipe = recipe.dumps()
-        return pack(weight, recipe.isa.width, low_rank_dtype)
+        self.spec = spec.dumps()
+        return pack(weight, spec.isa.width, low_rank_dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         problem, stored = self.problem, self.tensors
@@ -81,7 +81,7 @@ class CpuKernel(Kernel):
                 f"expected (M, {problem.in_features}) in {problem.dtype}, not {tuple(x.shape)} in {x.dtype}"
             )
         tensors = [stored[name] for name in NAMES]
-        return torch.ops.quadtone.cpu_linear.default(x, tensors, problem.out_features, self.recipe)
+        return torch.ops.quadtone.cpu_linear.default(x, tensors, problem.out_features, self.spec)
 
 
 class W4A4Kernel(CpuKernel):

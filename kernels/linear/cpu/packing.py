@@ -6,9 +6,18 @@ from torch.nn.functional import pad
 
 from ...numbers import E4M3
 from ...schemes.base import Weight
-from .recipe import STEP
+from .spec import STEP
 
-NAMES = ("codes", "scales", "outer", "bias", "smooth", "input_scale", "down", "up")  # in the order of `drivers.Job`
+NAMES = (
+    "codes",
+    "scales",
+    "outer",
+    "bias",
+    "smooth",
+    "input_scale",
+    "down",
+    "up",
+)  # ordered as in `Addresses`
 
 
 def pack(weight: Weight, width: int, low_rank_dtype: torch.dtype) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from . import floats
 from .activations import OFFSET
 from .instructions import dot, pinned, start, widen
 from .isa import Isa
-from .recipe import SIZES, STEP, Format
+from .spec import SIZES, STEP, Format
 from .vector import F32, I16, I32, LINE, Value, Variable, loop, vector
 from .weights import decode_floats, decode_integers, prefetch, unit_scales
 

@@ -9,7 +9,7 @@ from . import floats
 from .activations import OFFSET
 from .instructions import dot, lookup, start, widen
 from .isa import Isa
-from .recipe import STEP, Format
+from .spec import STEP, Format
 from .vector import F32, I8, I32, LINE, Value, loop, vector
 
 # Each 4-bit format as small integers, and what a unit of them is worth.

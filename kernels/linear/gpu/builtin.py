@@ -86,7 +86,7 @@ class TorchKernel(_Builtin):
                 return "needs FP8 tensor cores"
             if problem.dtype != torch.bfloat16:
                 return "has 8-bit activations only in bfloat16"
-            if problem.scheme.weight_bits == 8 and (problem.rank or layouts.input_group(problem)):
+            if problem.scheme.weight_bits == 8 and (problem.svd_rank or layouts.input_group(problem)):
                 return "runs W8A8 only without block scales or a low-rank branch"
         return super().limitation(problem)
 

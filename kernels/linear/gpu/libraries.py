@@ -83,19 +83,19 @@ class FlashInferKernel(CutlassKernel):
     def limitation(cls, problem: Problem) -> str | None:
         if reason := super().limitation(problem):
             return reason
-        if problem.rank and problem.dtype != torch.bfloat16:
+        if problem.svd_rank and problem.dtype != torch.bfloat16:
             return "computes in bfloat16"
-        if problem.rank and problem.in_features % 32:
+        if problem.svd_rank and problem.in_features % 32:
             return f"needs a multiple of 32 inputs, not {problem.in_features}"
         return None
 
     @classmethod
     def rounds_differently(cls, problem: Problem) -> bool:
         # It multiplies by a rounded 1 / smooth where the format divides, which changes some codes.
-        return problem.rank > 0
+        return problem.svd_rank > 0
 
     def prepare(self, weight: Weight) -> Tensors:
-        if not self.problem.rank:
+        if not self.problem.svd_rank:
             return super().prepare(weight)
         tensors = layouts.for_fp4(weight, self.problem, step=32)
         outputs = tensors.pop("output_scales")
@@ -112,7 +112,7 @@ class FlashInferKernel(CutlassKernel):
 
     @classmethod
     def run(cls, x: Tensor, tensors: Tensors, problem: Problem) -> Tensor:
-        if not problem.rank:
+        if not problem.svd_rank:
             return super().run(x, tensors, problem)
         from flashinfer import svdquant_linear
 

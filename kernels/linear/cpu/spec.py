@@ -51,7 +51,7 @@ class Rounding:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class KernelSpec:
     """One layer. It crosses the operator's boundary as a string."""
 
     isa_name: str
