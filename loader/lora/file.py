@@ -63,7 +63,18 @@ def read_pairs(checkpoint: Checkpoint) -> list[Pair]:
             f"and it holds {listing(unknown) or 'no tensors'}"
         )
     carried, beside = checkpoint.header_json("lora_adapter_metadata"), checkpoint.side_file("adapter_config.json")
-    return [_pair(name, parts, carried or beside) for name, parts in modules.items()]
+    config = carried or beside
+    # Writers that give layers their own alphas have folded the header's into them.
+    if not config and "alpha" in checkpoint.metadata and not any("alpha" in parts for parts in modules.values()):
+        config = {"lora_alpha": _header_alpha(checkpoint.metadata["alpha"])}
+    return [_pair(name, parts, config) for name, parts in modules.items()]
+
+
+def _header_alpha(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise CheckpointError(f"the alpha in its header is {text[:40]!r}; expected a number") from None
 
 
 def _pair(name: str, parts: dict[str, Lazy], config: dict[str, Any]) -> Pair:

@@ -323,6 +323,12 @@ def test_alpha_from_pefts_config(tiny_flux, tmp_path, place, config, scales):
     torch.testing.assert_close(changes(tiny_flux, tmp_path), expected)
 
 
+def test_alpha_from_the_header(tiny_flux, tmp_path):
+    tensors, deltas = factors({"x_embedder": (128, 16)}, rank=4)
+    actual = changes(tiny_flux, saved(tmp_path / "turbo.safetensors", tensors, {"alpha": "1"}))
+    torch.testing.assert_close(actual, {"transformer.x_embedder": deltas["x_embedder"] / 4})
+
+
 @pytest.mark.parametrize(
     ("file", "prefix", "expert"),
     [
