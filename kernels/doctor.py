@@ -35,6 +35,8 @@ SAMPLES: dict[str, tuple[Scheme, int]] = {
 
 @dataclass(frozen=True)
 class Result:
+    """One back end's check and timing for one scheme, on one device."""
+
     device: str
     backend: str
     scheme: str
@@ -47,6 +49,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Sizes:
+    """The shapes at which layers and attention are timed."""
+
     rows: int
     features: int
     tokens: int

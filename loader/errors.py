@@ -1,3 +1,5 @@
+"""The error that the loader raises for anything that it cannot load exactly."""
+
 from collections.abc import Iterable
 
 

@@ -25,6 +25,8 @@ OTHER_MODELS = ("vae", "text_encoders", "first_stage_model", "cond_stage_model",
 
 @dataclass(frozen=True)
 class StoredLinear:
+    """A linear layer in a checkpoint, whole and unread, with its tensors in its scheme's layout."""
+
     scheme: Scheme
     out_features: int
     in_features: int
@@ -73,7 +75,7 @@ class StoredModel:
     linears: dict[str, StoredLinear] = field(default_factory=dict)  # quantized layers, by module name
     unused: dict[str, str] = field(default_factory=dict)  # key: why it is rightly left out
     single_file: bool = False
-    # Its own reader never rounds a text encoder's activations, whatever the file says. T5's would be clipped.
+    # The dialect's own reader never rounds a text encoder's activations, whatever the file says: T5's would clip.
     weight_only_in_encoders: bool = False
     # Linears of the model that are stored as a sum of layers, `name.0`, `name.1`: the relative sizes of their inputs.
     summed: dict[str, tuple[int, ...]] = field(default_factory=dict)

@@ -44,7 +44,7 @@ def choose_attention(device: torch.device) -> str:
     kernels = attention_kernels(target)
     if not kernels:
         raise BackendError("FP8 attention needs the triton package; install it, or use --attention auto")
-    # The last must work whichever is chosen, because it takes the calls that the others cannot.
+    # The last kernel takes the calls that the others cannot, so it must work whichever is chosen.
     if fault := check_attention(kernels[-1], device).fault:
         raise BackendError(f"FP8 attention ({kernels[-1]}) {fault} on {target}. Use --attention auto")
     for kernel in kernels[:-1]:

@@ -50,7 +50,7 @@ def triton_attention(q: Tensor, k: Tensor, v: Tensor, keep: Tensor | None, scale
 
 
 def flashinfer_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, target: Target) -> Tensor:
-    """The same for Hopper, with no mask and heads of 64 or 128."""
+    """FP8 attention by FlashInfer's Hopper kernel, which takes no mask, and heads of 64 or 128."""
     from flashinfer import single_prefill_with_kv_cache
 
     q8, k8, v8 = (x.new_empty(x.transpose(1, 2).shape, dtype=byte_type(target)) for x in (q, k, v))

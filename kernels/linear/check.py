@@ -20,6 +20,8 @@ LOOSE = 0.06  # up to three FP8 roundings, of 2.7% each, that the reference does
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one check against the reference: its error, or what it raised."""
+
     error: float  # relative L2; NaN if it did not run
     limit: float
     crash: str | None = None

@@ -22,6 +22,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Choice:
+    """The back end that will run a layer, and the problem with the activation precision that was settled on."""
+
     backend: type[Kernel]
     problem: Problem
 

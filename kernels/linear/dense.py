@@ -8,6 +8,8 @@ from ..schemes import Dense
 
 
 class DenseKernel(Kernel):
+    """The back end of unquantized layers, on any device."""
+
     name = "dense"
 
     @classmethod

@@ -8,6 +8,8 @@ from ..schemes.base import FULL, Scheme, Tensors
 
 
 class ReferenceKernel(Kernel):
+    """The back end that accepts every layer, and that the others are checked against."""
+
     name = "reference"
 
     @classmethod

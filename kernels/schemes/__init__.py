@@ -1,3 +1,5 @@
+"""Schemes: the number formats that a layer's weights can have, each with its tensors and its arithmetic."""
+
 from .awq import Awq
 from .dense import Dense
 from .fp8 import Fp8

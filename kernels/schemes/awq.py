@@ -13,6 +13,8 @@ GROUP = 64
 
 @dataclass(frozen=True)
 class Awq(Scheme):
+    """4-bit weights with a scale and a zero point for each 64 inputs. Activations are never quantized."""
+
     name = "awq"
     weight_bits = 4
     activation_choices = (FULL,)

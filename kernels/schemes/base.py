@@ -104,7 +104,7 @@ class Weight:
         return Weight(self.scheme, count, self.in_features, tensors)
 
     def slabs(self, outputs: int) -> Iterator["Weight"]:
-        """So many outputs at a time, for work whose temporaries must stay small."""
+        """This layer in parts of `outputs` outputs each, for work whose temporaries must stay small."""
         return (self.outputs(slice(start, start + outputs)) for start in range(0, self.out_features, outputs))
 
     def effective(self) -> Tensor:

@@ -9,6 +9,8 @@ from .base import FULL, IN, OUT, Field, Scheme, Tensors
 
 @dataclass(frozen=True)
 class Dense(Scheme):
+    """A plain weight matrix, as a scheme, so that sharding treats every layer alike."""
+
     name = "dense"
     weight_bits = FULL
     activation_choices = (FULL,)

@@ -15,6 +15,8 @@ from .base import FULL, IN, OUT, Axis, Field, Scheme, Tensors
 
 @dataclass(frozen=True)
 class Fp8(Scheme):
+    """E4M3 weights, with a scale for each output or for each group of its inputs."""
+
     name = "fp8"
     weight_bits = 8
     activation_choices = (8, FULL)

@@ -14,6 +14,8 @@ GELU_SHIFT = 0.171875  # lifts the lowest value of a tanh-GELU above zero
 
 @dataclass(frozen=True)
 class Int4(Scheme):
+    """Signed 4-bit integers with a 16-bit scale for each 64 inputs, as in Nunchaku's INT4 checkpoints."""
+
     name = "int4"
     weight_bits = 4
     activation_choices = (4, 8, FULL)

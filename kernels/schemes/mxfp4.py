@@ -13,6 +13,8 @@ GROUP = 32
 
 @dataclass(frozen=True)
 class Mxfp4(Scheme):
+    """4-bit floats with a power-of-two scale for each 32 inputs."""
+
     name = "mxfp4"
     weight_bits = 4
     activation_choices = (4, 8, FULL)

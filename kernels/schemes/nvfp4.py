@@ -25,6 +25,8 @@ GROUP = 16
 
 @dataclass(frozen=True)
 class Nvfp4(Scheme):
+    """4-bit floats with an E4M3 scale for each 16 inputs, and a float32 scale for each output."""
+
     name = "nvfp4"
     weight_bits = 4
     activation_choices = (4, 8, FULL)

@@ -1,3 +1,5 @@
+"""What the loader knows of each supported model class, and the lookup by a class's name."""
+
 from torch import nn
 
 from .base import Architecture

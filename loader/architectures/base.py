@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 
 class LeftOut(nn.Module):
+    """Takes the place of a module that the pipeline does not need, and passes its input on."""
+
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return x
 

@@ -7,9 +7,11 @@ from .base import Architecture
 
 
 class _Clip(Architecture):
+    """What CLIP's two encoders share: files may have one more level of names than the model, or one fewer."""
+
     splits = {}
-    level: ClassVar[str]  # of names. transformers dropped it in version 5, and files of both kinds are about
-    projection: ClassVar[str]  # which stands outside that level
+    level: ClassVar[str]  # the prefix of names that transformers dropped in version 5. Files come with and without it
+    projection: ClassVar[str]  # the one module whose name never has the prefix
 
     def adopt(self, contents: StoredModel) -> None:
         old = f"{self.level}."
@@ -18,6 +20,8 @@ class _Clip(Architecture):
 
 
 class ClipText(_Clip):
+    """CLIP's text encoder, without its final projection."""
+
     level, projection = "text_model", "text_projection"
     fused = (("q_proj", "k_proj", "v_proj"),)
     unused = {"*embeddings.position_ids": "recomputed", "text_projection.*": "the output is taken before it"}

@@ -47,6 +47,8 @@ LOOKUP_TABLES = (
 
 
 class MiniMaxH3(Architecture):
+    """How MiniMax-H3's transformer is sharded, fused and named in files."""
+
     splits = {
         "*.attn.to_[qkv]": COLUMN,
         "*.attn.to_out.0": ROW,

@@ -7,6 +7,8 @@ from .qwen_image_names import adopt_qwen_image_names
 
 
 class QwenImage(Architecture):
+    """How QwenImageTransformer2DModel is sharded, fused and named in files."""
+
     splits = {
         "*.attn.to_[qkv]": COLUMN,
         "*.attn.add_[qkv]_proj": COLUMN,

@@ -5,6 +5,8 @@ from .base import Architecture
 
 
 class T5Encoder(Architecture):
+    """How a T5 or UMT5 encoder is sharded: by heads, with the position bias divided alike."""
+
     splits = {
         "*.SelfAttention.[qkv]": COLUMN,
         "*.SelfAttention.o": ROW,

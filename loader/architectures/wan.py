@@ -10,6 +10,8 @@ from .wan_names import adopt_wan_names
 
 
 class Wan(Architecture):
+    """How WanTransformer3DModel is sharded, fused and named in files."""
+
     splits = {
         "*.attn[12].to_[qkv]": COLUMN,
         "*.attn2.add_[kv]_proj": COLUMN,

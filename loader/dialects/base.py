@@ -1,3 +1,5 @@
+"""What a dialect is, and the helpers with which dialects read a checkpoint's config and scales."""
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +16,8 @@ from ..stored import StoredModel
 
 @dataclass(frozen=True)
 class Dialect:
+    """One tool's way of storing quantized layers: how to recognize its checkpoints, and how to read them."""
+
     name: str
     detect: Callable[[Checkpoint], bool]
     # Moves each quantized layer from `contents.tensors` to `contents.linears`, checking shapes and types.

@@ -23,6 +23,8 @@ FP8, NVFP4 = "float8_e4m3fn", "nvfp4"
 
 @dataclass(frozen=True)
 class Layer:
+    """What a ComfyUI file says of one layer: its format, and the names of its scales."""
+
     format: str
     weight_only: bool
     scale: str = "weight_scale"

@@ -66,7 +66,7 @@ def _fp8(contents: StoredModel, name: str, weights: dict[str, Any], inputs: dict
 
 
 def _nvfp4(contents: StoredModel, name: str, weights: dict[str, Any], inputs: dict[str, Any]) -> StoredLinear:
-    """Its global scales divide."""
+    """An NVFP4 layer. compressed-tensors stores the reciprocals of the global scales."""
     setting(weights, "group_size", 16)
     weight, scales, outer = contents.take_all(name, "weight_packed", "weight_scale", "weight_global_scale")
     input_scale = reciprocal(contents.take(join(name, "input_global_scale")).scalar()) if inputs else None

@@ -59,7 +59,7 @@ def fp8_layer(
 
 
 def with_finer_blocks(layer: StoredLinear) -> StoredLinear:
-    """The same weights, with each block's scale repeated for every 64 inputs, so that a shard can end inside a block.
+    """A block-scaled layer with each scale repeated for every 64 inputs, so that a shard can end inside a block.
 
     The activations' groups shrink with them. 4-bit layers are returned as they are: kernels fix their groups.
     """

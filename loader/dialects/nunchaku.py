@@ -14,10 +14,9 @@ from .base import Dialect, quantization_config, section, setting
 from .packed import awq_layer, w4a4_layer
 
 FOLDER = {"transformer_blocks.safetensors", "unquantized_layers.safetensors"}
-# The files mark neither of the next two things: Nunchaku knows them by the ends of the layers' names.
-# INT4 layers that follow a GELU take shifted, unsigned activations.
+# INT4 layers that follow a GELU take shifted, unsigned activations. Only the ends of their names mark them.
 UNSIGNED = (".mlp_fc2", ".mlp_context_fc2", ".img_mlp.net.2", ".txt_mlp.net.2")
-# Modulation layers interleave this many chunks: shift, scale and gate, once or twice.
+# Modulation layers interleave this many chunks: shift, scale and gate, once or twice. Only their names say so.
 CHUNKS = {".norm1.linear": 6, ".norm1_context.linear": 6, ".norm.linear": 3, ".img_mod.1": 6, ".txt_mod.1": 6}
 
 

@@ -14,7 +14,7 @@ from ..stored import StoredLinear, StoredModel
 from .base import outer_scale
 from .tiles import Tiling
 
-PADDING = 128  # of the outputs and the inputs
+PADDING = 128  # outputs and inputs are both padded to a multiple of this
 HALVES = (torch.bfloat16, torch.float16)
 
 CODES = Tiling((8, 8, 4, 2, 2, 4), (0, 2, 5, 3, 1, 6, 4, 7))  # in bytes: eight neighbouring inputs stay together
@@ -28,7 +28,7 @@ OLDER = {"smooth_factor": "smooth", "proj_down": "lora_down", "proj_up": "lora_u
 
 
 def w4a4_layer(contents: StoredModel, name: str, nvfp4: bool, unsigned: bool = False) -> StoredLinear:
-    """Also puts the layer's bias, which stays in `contents.tensors`, in order."""
+    """Take one packed W4A4 layer. Its bias stays in `contents.tensors`, and is put in order there."""
     older = any(join(name, suffix) in contents.tensors for suffix in OLDER.values())
 
     def take(suffix: str) -> Lazy:
@@ -52,7 +52,7 @@ def w4a4_layer(contents: StoredModel, name: str, nvfp4: bool, unsigned: bool = F
         "up": UP.matrix(up.expect((n, rank)), n, rank),
     }
     if nvfp4:
-        # Fused layers have only the first, and the others only the second.
+        # Fused layers have only `wcscales`, and the others only `wtscale`.
         per_output = contents.tensors.pop(join(name, "wcscales"), None)
         per_tensor = contents.tensors.pop(join(name, "wtscale"), None)
         factors = [_vector(per_output, n)] if per_output else []

@@ -17,6 +17,8 @@ VARIANT = re.compile(r"\.(fp16|fp32|bf16|non_ema|ema)[.-]")
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One model's files, opened: its config, and every tensor's name and shape, with no weights read yet."""
+
     path: Path
     config: dict[str, Any]  # config.json, or the one that the header carries, or empty
     metadata: dict[str, str]  # from the safetensors headers

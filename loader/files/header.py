@@ -51,6 +51,8 @@ class File(Protocol):
 
 @dataclass(frozen=True)
 class LocalFile:
+    """A file on this machine."""
+
     path: Path
 
     @property

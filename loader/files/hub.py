@@ -120,6 +120,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Listing:
+    """The files of one commit of a repository."""
+
     repo: str
     root: Path  # this commit's folder in the cache
     sizes: dict[str, int]  # of every file, by its path

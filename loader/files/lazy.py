@@ -16,6 +16,8 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 @dataclass(frozen=True)
 class Lazy:
+    """A stored tensor's shape and dtype, and a function that reads any slice of it."""
+
     key: str  # its name in the file, for messages
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -39,7 +41,7 @@ class Lazy:
         return self.shape[0], self.shape[1]
 
     def scalar(self) -> "Lazy":
-        """As shape (1,). Writers differ on whether a scalar has a dimension."""
+        """This one value, with shape (1,). Writers differ on whether a scalar has a dimension."""
         self.expect((1,) if self.shape else ())
         return self.derive((1,), self.dtype, lambda value: value.reshape(1))
 
@@ -47,7 +49,7 @@ class Lazy:
         return replace(self, shape=self.shape[::-1], read=lambda index: self.read(index[::-1]).T)
 
     def rows(self, runs: Sequence[range]) -> "Lazy":
-        """These runs of the first dimension, one after another. A read touches only the runs that it overlaps."""
+        """The given runs of rows, one after another. A read touches only the runs that it overlaps."""
         total = sum(map(len, runs))
 
         def read(index: Index) -> Tensor:

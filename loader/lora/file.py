@@ -10,7 +10,7 @@ from ..errors import CheckpointError, listing
 from ..files.checkpoint import Checkpoint
 from ..files.lazy import Lazy
 
-# The first that fits wins. A name with none of these is the transformer's.
+# The component that each prefix of a key stands for. The first that fits wins; with none, it is the transformer.
 COMPONENTS = {
     "transformer.": "transformer",
     "transformer_2.": "transformer_2",

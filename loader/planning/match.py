@@ -16,7 +16,7 @@ from ..files.lazy import FLOATS, Index, Lazy
 from ..shard import Split, Window
 from ..stored import StoredLinear, StoredModel, join
 
-COMPARED_ROWS = 4096  # of tied tensors at a time, so that two whole copies are never mapped
+COMPARED_ROWS = 4096  # tied tensors are compared in parts, so that two whole copies are never mapped
 
 
 @dataclass(frozen=True)

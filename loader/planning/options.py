@@ -1,3 +1,5 @@
+"""What a user may choose about a load, checked before any file is opened."""
+
 from collections.abc import Iterable
 from dataclasses import dataclass
 

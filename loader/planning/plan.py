@@ -25,11 +25,13 @@ from .options import LoadOptions
 from .report import LayerReport, LoadReport
 from .settings import apply_options
 
-LARGEST_DEGREE = 16  # that a message suggests
+LARGEST_DEGREE = 16  # the highest TP degree that an error message suggests
 
 
 @dataclass(frozen=True)
 class LayerPlan:
+    """One linear layer on one rank: what is stored, which part of it to read, and the back end to run it."""
+
     stored: StoredLinear
     split: Split
     window: Window
@@ -39,6 +41,8 @@ class LayerPlan:
 
 @dataclass(frozen=True)
 class TensorPlan:
+    """One tensor outside the linear layers, such as a norm's weight, and the part of it that a rank reads."""
+
     stored: Lazy
     axes: tuple[Axis | None, ...]
     window: Window
@@ -47,6 +51,8 @@ class TensorPlan:
 
 @dataclass(frozen=True)
 class Plan:
+    """All that one rank will load for one model. `fill` carries it out."""
+
     architecture: Architecture
     options: LoadOptions
     ranks: Ranks

@@ -1,3 +1,5 @@
+"""What a load did, or a plan would do: each layer's scheme and back end, and the tensors left out."""
+
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -9,6 +11,8 @@ from ...kernels.linear.choose import Choice
 
 @dataclass(frozen=True)
 class LayerReport:
+    """How one linear layer is stored and run."""
+
     scheme: str
     precision: str  # what really runs: W4A4, W4A8, W8A8, weight-only or dense
     backend: str

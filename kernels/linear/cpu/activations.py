@@ -28,7 +28,7 @@ def gather(isa: Isa, rows: int, dtype: str, x: Value, stride: Value, count: Valu
 def round_to_floats(
     rows: int, rounding: Rounding, tile: Value, steps: Value, group_steps: Value, smooth: Value, input_scale: Value
 ) -> None:
-    """In place."""
+    """Shift and smooth a tile in place. Under the fp8 rule, also round it to the values that FP8 can hold."""
     with loop((steps + group_steps - 1) // group_steps) as group:
         first = group * group_steps
         count = (steps - first).at_most(group_steps)
@@ -54,6 +54,7 @@ def round_to_floats(
 def round_to_integers(
     rows: int, rounding: Rounding, group: int, tile: Value, groups: Value, smooth: Value, input_scale: Value, out: Value
 ) -> None:
+    """Shift, smooth and quantize a tile of floats, and write each group's scales and byte codes to `out`."""
     parts = group // STEP
     # A 32-bit word of weights gives its low nibbles, which are the even inputs, and then its high ones.
     order = [start + index for start in range(0, STEP, 8) for index in (0, 2, 4, 6, 1, 3, 5, 7)]

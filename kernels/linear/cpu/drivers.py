@@ -17,7 +17,7 @@ from .vector import I8, I64, LINE, Value
 class LayerArgs(NamedTuple):
     """What is the same for each call of a layer. Sizes are in bytes."""
 
-    gather: int  # this and the next five are routines
+    gather: int  # the fields from `gather` to `finish` are addresses of routines
     down_tile: int
     round: int
     expand: int  # zero if the tile is one row, which reads the stored weights itself
@@ -32,7 +32,7 @@ class LayerArgs(NamedTuple):
     float_steps: int
     rounding_steps: int  # float steps that share an activation scale
     steps: int  # of the main product: groups if it is on integers
-    block_steps: int  # those whose expanded weights fit the first-level cache
+    block_steps: int  # steps whose expanded weights fit the first-level cache
     step_size: int  # of a tile's activations
     hidden_size: int  # of a tile's x · down
     codes_size: int  # of a panel
@@ -50,7 +50,7 @@ class Partition(NamedTuple):
     block_tiles: int  # a task's share of the output
     block_panels: int
     scratch_size: int  # for each thread, at the start of the call's memory
-    hidden: int  # this and the next are offsets into that memory
+    hidden: int  # `hidden` and `activations` are offsets into the call's memory
     activations: int
     memory_size: int
 
@@ -101,7 +101,7 @@ def prepare(address: int) -> None:
 
 
 def multiply(address: int) -> None:
-    """Each task is a block of the output."""
+    """Multiply the prepared activations by the weights. Each task is a block of the output."""
     addresses, partition, layer = _read(address)
     buffer = addresses.memory + _take(address + 16) * partition.scratch_size
     all_tiles, all_panels = -(-partition.m // layer.rows), -(-layer.n // layer.width)
@@ -142,7 +142,7 @@ def _sum_block(
 def _finish_block(
     addresses: Addresses, partition: Partition, layer: LayerArgs, tiles: range, panels: range, block: int
 ) -> None:
-    """Along the rows, so that y is written in long runs."""
+    """Turn a block's sums into y. It goes along the rows, so that y is written in long runs."""
     stride = layer.n * layer.y_item
     for tile in tiles:
         hidden, rows = (
@@ -155,7 +155,7 @@ def _finish_block(
             outer, bias = addresses.outer + 4 * column, addresses.bias + 4 * column
             up = addresses.up + column * layer.rank * layer.low_rank_item
             y = addresses.y + tile * layer.rows * stride + column * layer.y_item
-            for row in range(layer.rows, 2 * layer.rows):  # the next tile's
+            for row in range(layer.rows, 2 * layer.rows):  # the next tile's rows of y
                 for offset in range(0, width * layer.y_item, LINE):
                     _prefetch(y + row * stride + offset)
             if rows == layer.rows and width == layer.width:

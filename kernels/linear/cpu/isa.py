@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Self
 
-ROWS = 6  # of a tile. Two vectors across then fit 16 registers, and four fit 32
+ROWS = 6  # rows in a tile. Its sums fit 16 registers when it is two vectors wide, and 32 when it is four
 
 
 @dataclass(frozen=True)
 class Isa:
+    """An instruction set, and the tile width that its vector registers can hold."""
+
     name: str
     needs: tuple[str, ...]  # LLVM's names of processor features
     lanes: int  # float32 values in a vector
@@ -50,7 +52,7 @@ ISAS = {
 
 @cache
 def available() -> tuple[Isa, ...]:
-    """Those that this processor has, best first. NUMBA_CPU_FEATURES overrides what it reports."""
+    """The instruction sets that this processor has, best first. NUMBA_CPU_FEATURES overrides what it reports."""
     from .jit import processor
 
     features = processor().features.split(",")

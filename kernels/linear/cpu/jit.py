@@ -27,6 +27,8 @@ _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__f
 
 
 class Processor(NamedTuple):
+    """The processor that LLVM compiles for. Cached code is valid only for the same one."""
+
     triple: str
     name: str
     features: str

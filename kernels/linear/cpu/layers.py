@@ -41,6 +41,8 @@ torch.library.register_fake("quadtone::cpu_linear", _fake_linear, lib=_library)
 
 
 class CpuKernel(Kernel):
+    """A layer packed into panels and run by generated code. Subclasses say only which problems they accept."""
+
     @classmethod
     def refusal(cls, problem: Problem) -> str | None:
         if problem.target.kind != "cpu":

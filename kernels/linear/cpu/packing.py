@@ -28,7 +28,7 @@ def pack(weight: Weight, width: int, low_rank_dtype: torch.dtype) -> dict[str, T
     outer = tensors.get("outer", codes.new_ones(n, dtype=torch.float32))
     for tensor in (codes, scales):
         if tensor is not None and tensor.dtype == E4M3:
-            # The routines read an E4M3 NaN as a number. It spoils a whole output, and so does this.
+            # The routines read an E4M3 NaN as a number, so the NaN is moved to its output's outer scale.
             outer = outer.masked_fill((tensor.view(torch.uint8) & 0x7F).amax(1) == 0x7F, torch.nan)
 
     if codes.dtype == torch.uint8:
@@ -48,7 +48,7 @@ def pack(weight: Weight, width: int, low_rank_dtype: torch.dtype) -> dict[str, T
     if "input_scale" in tensors:
         packed["input_scale"] = tensors["input_scale"].float()
     if "down" in tensors:
-        # Row-major and read a panel at a time, which runs past the end unless the rank fills the last one.
+        # `down` stays row-major and is read a panel at a time. The padding keeps the last read inside it.
         rank = tensors["down"].shape[1]
         packed["down"] = pad(tensors["down"].to(low_rank_dtype).flatten(), (0, -k % STEP * rank + -rank % width))
         packed["up"] = _panels(tensors["up"].to(low_rank_dtype), width)

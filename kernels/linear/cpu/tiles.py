@@ -14,6 +14,8 @@ _STREAM = 2048  # bytes by which a prefetch leads
 
 
 class Sums:
+    """A tile's running float32 sums, one register for each row and vector of outputs."""
+
     def __init__(self, isa: Isa, rows: int, anchor: Value) -> None:
         self.isa, self.rows = isa, rows
         zero = anchor.constant(vector(F32, isa.lanes), 0.0)
@@ -57,7 +59,7 @@ class StoredSums:
 def integer_tile(
     isa: Isa, rows: int, group: int, tile: Value, ahead: Value, panel: Value, count: Value, out: Value, keep: Value
 ) -> None:
-    """`count` groups. The tile that comes next is `ahead` bytes on."""
+    """Multiply `count` groups of a tile of bytes by an expanded panel. The next tile is `ahead` bytes on."""
     sums = Sums(isa, rows, tile) if isa.lanes == 16 else StoredSums(isa, rows, out, keep)
     quads, size = group // 4, rows * (4 + group)
     with loop(count) as index:
@@ -81,7 +83,7 @@ def integer_tile(
 def float_tile(
     isa: Isa, rows: int, tile: Value, ahead: Value, panel: Value, count: Value, out: Value, keep: Value
 ) -> None:
-    """`count` steps. The tile that comes next is `ahead` bytes on."""
+    """Multiply `count` steps of a tile of floats by an expanded panel. The next tile is `ahead` bytes on."""
     sums, size = Sums(isa, rows, tile), 4 * STEP * rows
     with loop(count) as index:
         activations = tile + index * size
@@ -108,7 +110,7 @@ def integer_row(isa: Isa, form: Format, row: Value, codes: Value, scales: Value,
 
 
 def float_row(isa: Isa, form: Format, row: Value, codes: Value, scales: Value, count: Value, out: Value) -> None:
-    """As `integer_row`."""
+    """One row of floats by a whole stored panel, which is decoded straight into registers."""
     sums = Sums(isa, 1, row)
     with loop(count) as index:
         prefetch(isa, form, codes + _STREAM, index, STEP)

@@ -119,7 +119,7 @@ class Value:
         return self.emit(instruction, vector(element, self.lanes))
 
     def pick(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
-        """Those lanes of `self` followed by `other`."""
+        """A vector of the given lanes, numbered through `self` and then through `other`."""
         return self.emit("shuffle_vector", (other or self).raw, ir.Constant(vector(I32, len(lanes)), list(lanes)))
 
     def split(self, lanes: int) -> list["Value"]:

@@ -1,6 +1,6 @@
 """Reading a panel of weights in the layout of `packing.py`, and routines that expand part of one into a small buffer.
 
-The panel that they will be given next is `ahead` bytes on.
+Each routine prefetches the panel that it will be given next, which is `ahead` bytes on.
 """
 
 from collections.abc import Iterator
@@ -49,7 +49,7 @@ def expand_to_integers(
 def expand_to_floats(
     isa: Isa, form: Format, codes: Value, scales: Value, ahead: Value, first: Value, count: Value, out: Value
 ) -> None:
-    """[input][output] floats."""
+    """Decode `count` steps of a panel, from step `first`, into floats laid out as [input][output]."""
     with loop(count) as index:
         target = out + index * (4 * STEP * isa.width)
         prefetch(isa, form, codes + ahead, first + index, STEP)
@@ -59,7 +59,7 @@ def expand_to_floats(
 
 
 def prefetch(isa: Isa, form: Format, codes: Value, index: Value, inputs: int) -> None:
-    """The codes of the `index`th run of so many inputs."""
+    """Ask the cache for a panel's codes of the `index`th run of `inputs` inputs."""
     size = inputs * isa.width * form.bits // 8
     for offset in range(0, size, LINE):
         (codes + index * size).prefetch(offset, level=2)

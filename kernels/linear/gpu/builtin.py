@@ -15,6 +15,8 @@ from .hardware import byte_type, has_fp4, has_fp8
 
 
 class _Builtin(GpuKernel):
+    """What the back ends that need no optional library share: the layers that they accept, and their layouts."""
+
     folds: ClassVar[bool]  # whether a weight expanded to 8 bits includes the low-rank branch
 
     @classmethod

@@ -10,7 +10,7 @@ from ...schemes.base import Tensors, Weight
 from .hardware import FNUZ, LIMITS, byte_type
 
 RANK_STEP = 32  # the low-rank branch is padded to a multiple of this
-FP4_STEP = 256  # and the inputs of an FP4 product to a multiple of this
+FP4_STEP = 256  # the inputs of an FP4 product are padded to a multiple of this
 _SLAB = 2048  # rows that are dequantized at a time, to bound the memory that loading takes
 
 
@@ -46,7 +46,7 @@ def for_fp8(weight: Weight, problem: Problem) -> dict[str, Tensor]:
     assert isinstance(weight.scheme, Fp8)
     codes, factor = weight.tensors["codes"], 1.0
     if byte_type(problem.target) == FNUZ:
-        # The same bits mean half as much there, except that -0 becomes NaN.
+        # Read as e4m3fnuz, e4m3's bits mean half as much, except that -0 becomes NaN.
         bits = codes.view(torch.uint8)
         codes, factor = bits.masked_fill(bits == 0x80, 0).view(FNUZ), 2.0
     tensors = _extras(weight, problem) | {"codes": codes, "output_scales": weight.tensors["scales"].T * factor}

@@ -48,6 +48,8 @@ class _UnfusedNvfp4(GpuKernel):
 
 
 class CutlassKernel(_UnfusedNvfp4):
+    """NVFP4 W4A4 on Blackwell, with FlashInfer's CUTLASS kernel for the product."""
+
     name = "cutlass"
     packages = _FLASHINFER
     capabilities: ClassVar[tuple[int, ...]] = (100, 103, 107, 110, 120, 121)
@@ -61,6 +63,8 @@ class CutlassKernel(_UnfusedNvfp4):
 
 
 class FbgemmKernel(_UnfusedNvfp4):
+    """NVFP4 W4A4 on data-centre Blackwell, with FBGEMM's kernel for the product."""
+
     name = "fbgemm"
     packages = GpuKernel.packages | {"fbgemm_gpu": "fbgemm-gpu-genai"}
     capabilities = (100, 103)
@@ -91,7 +95,7 @@ class FlashInferKernel(CutlassKernel):
 
     @classmethod
     def rounds_differently(cls, problem: Problem) -> bool:
-        # It multiplies by a rounded 1 / smooth where the format divides, which changes some codes.
+        # The library multiplies by a rounded 1 / smooth where the format divides, which changes some codes.
         return problem.svd_rank > 0
 
     def prepare(self, weight: Weight) -> Tensors:
