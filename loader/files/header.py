@@ -1,18 +1,21 @@
 """One safetensors file: its header, checked against its size, and lazy access to its tensors."""
 
-import json
 import math
 import mmap
-from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, Protocol
+from tempfile import NamedTemporaryFile
+from typing import Protocol
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..errors import CheckpointError, listing
+from ..errors import CheckpointError
 from .lazy import Index, Lazy
 
 DTYPES = {
@@ -31,7 +34,7 @@ DTYPES = {
     "F64": torch.float64,
 }
 LARGEST_HEADER = 100_000_000  # the format's own limit
-# How other kinds of file begin.
+# How other kinds of file begin, to say what a refused file really is.
 IMPOSTORS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the weights; run `git lfs pull`",
     b"GGUF": "is a GGUF file, and only safetensors files are supported",
@@ -74,56 +77,53 @@ class LocalFile:
 
 
 def read_header(file: File) -> tuple[dict[str, Lazy], dict[str, str]]:
-    """The tensors and the metadata. The safetensors library would keep the last of two equal keys, without a word."""
-    entries, base = _entries(file)
-    metadata = entries.pop("__metadata__", None) or {}
-    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-        raise CheckpointError(f"{file} has metadata that is not a table of strings")
-    tensors, spans = {}, []
-    for key, entry in entries.items():
-        shape, dtype, start, stop = _describe(file, key, entry)
-        tensors[key] = Lazy(key, shape, dtype, partial(_read, file, base + start, shape, dtype))
-        spans.append((start, stop, key))
-    end = 0
-    for start, stop, key in sorted(spans):
-        if start != end:
-            raise CheckpointError(f"in {file}, {key} overlaps the tensor before it or leaves a gap")
-        end = stop
-    if file.size != base + end:
-        fault = "is truncated" if file.size < base + end else "has bytes after its last tensor"
-        raise CheckpointError(f"{file} {fault}: it holds {file.size:,} bytes, and its header describes {base + end:,}")
+    """The tensors and the metadata, which the safetensors library parses and checks against the file's size.
+
+    The bytes are read here: the library reads only local files, and either keeps every page that it has touched
+    resident or reads a whole tensor for each slice.
+    """
+    try:
+        with _on_disk(file) as path, safe_open(path, "pt", backend="pread") as opened:
+            metadata, entries = opened.metadata() or {}, {key: opened.get_slice(key) for key in opened.offset_keys()}
+            layout = {key: (tuple(one.get_shape()), _dtype(key, one.get_dtype())) for key, one in entries.items()}
+    except (SafetensorError, FileNotFoundError) as error:  # the library says "not found" of any file it cannot open
+        raise CheckpointError(f"{file} {_fault(file, error)}") from error
+    # The library has checked that the tensors follow each other without a gap, up to the end of the file.
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in layout.values()]
+    starts = accumulate(sizes, initial=file.size - sum(sizes))
+    tensors = {
+        key: Lazy(key, shape, dtype, partial(_read, file, start, shape, dtype))
+        for (key, (shape, dtype)), start in zip(layout.items(), starts, strict=False)
+    }
     return tensors, metadata
 
 
-def _entries(file: File) -> tuple[dict[str, Any], int]:
-    """The parsed header, and where the data starts."""
+@contextmanager
+def _on_disk(file: File) -> Iterator[Path]:
+    """A path for the library to open. For a file that is elsewhere, it holds the header and then a hole."""
+    if isinstance(file, LocalFile):
+        yield file.path
+        return
+    length = bytes(file.read(0, 8)) if file.size > 8 else b""
+    end = 8 + int.from_bytes(length, "little")
+    header = file.read(8, end) if 8 < end <= min(file.size, LARGEST_HEADER) else b""
+    with NamedTemporaryFile() as outline:
+        outline.write(length + header)
+        outline.truncate(file.size)
+        yield Path(outline.name)
 
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(table := dict(pairs)) < len(pairs):
-            twice = [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
-            raise CheckpointError(f"the header of {file} lists these twice: {listing(twice)}")
-        return table
 
+def _dtype(key: str, name: str) -> torch.dtype:
+    if name not in DTYPES:
+        raise CheckpointError(f"{key} has type {name}, which no supported format uses")
+    return DTYPES[name]
+
+
+def _fault(file: File, error: Exception) -> str:
+    """Why the library refused a file, as a phrase."""
     opening = bytes(file.read(0, min(32, file.size))) if file.size else b""
-    base = 8 + int.from_bytes(opening[:8], "little")
-    if opening[8:9] != b"{" or not 8 < base <= min(file.size, LARGEST_HEADER):
-        known = next((fault for magic, fault in IMPOSTORS.items() if opening.startswith(magic)), None)
-        raise CheckpointError(f"{file} {known or 'is truncated, or is not a safetensors file'}")
-    try:
-        return json.loads(bytes(file.read(8, base)), object_pairs_hook=without_repeats), base
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise CheckpointError(f"the header of {file} is not valid JSON: {error}") from error
-
-
-def _describe(file: File, key: str, entry: Any) -> tuple[tuple[int, ...], torch.dtype, int, int]:
-    match entry:
-        case {"dtype": str(name), "shape": [*shape], "data_offsets": [int(start), int(stop)]}:
-            if name not in DTYPES:
-                raise CheckpointError(f"{key} has type {name}, which no supported format uses")
-            whole_numbers = all(type(size) is int and size >= 0 for size in shape)
-            if whole_numbers and math.prod(shape) * DTYPES[name].itemsize == stop - start:
-                return tuple(shape), DTYPES[name], start, stop
-    raise CheckpointError(f"the header of {file} has a malformed entry for {key}: {entry}")
+    known = (fault for magic, fault in IMPOSTORS.items() if opening.startswith(magic))
+    return next(known, f"is truncated or damaged, or is not a safetensors file ({error})")
 
 
 def _read(file: File, start: int, shape: tuple[int, ...], dtype: torch.dtype, index: Index) -> Tensor:
