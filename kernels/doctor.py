@@ -15,7 +15,7 @@ from .linear import BACKENDS
 from .linear.check import Finding, absence, check, examine, miniature
 from .linear.dense import DenseKernel
 from .linear.reference import ReferenceKernel
-from .schemes import Awq, Fp8, Int4, Mxfp4, Nvfp4
+from .schemes import Awq, E5m2, Fp8, Grouped, Int4, Int8, Mxfp4, Nvfp4
 from .schemes.base import Scheme
 from .synthetic import random_weight
 
@@ -30,6 +30,12 @@ SAMPLES: dict[str, tuple[Scheme, int]] = {
     "fp8": (Fp8(), 0),
     "fp8 static": (Fp8(static=True), 0),
     "fp8 block": (Fp8(group=128), 0),
+    "int8": (Int8(), 0),
+    "int8 rotated": (Int8(rotation=64), 0),
+    "e5m2": (E5m2(), 0),
+    "grouped 8-bit": (Grouped(bits=8), 0),
+    "grouped 5-bit blocks": (Grouped(bits=5, offsets=True, block=64), 0),
+    "grouped levels": (Grouped(group=64, levels=tuple(n**3 / 512 for n in range(-7, 9)), scale_dtype=torch.float32), 0),
 }
 
 

@@ -5,6 +5,8 @@ from torch import Tensor
 
 E4M3 = torch.float8_e4m3fn
 E4M3_MAX = 448.0
+E5M2 = torch.float8_e5m2
+INT8_MAX = 127.0
 E2M1_MAX = 6.0
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
@@ -38,6 +40,30 @@ def pack_nibbles(codes: Tensor) -> Tensor:
 
 def unpack_nibbles(packed: Tensor) -> Tensor:
     return torch.stack((packed & 15, packed >> 4), dim=-1).flatten(-2)
+
+
+def pack_bits(codes: Tensor, bits: int) -> Tensor:
+    """As `pack_nibbles`, for codes of 1, 2, 4 or 8 bits."""
+    first, *others = codes.unflatten(-1, (-1, 8 // bits)).unbind(-1)
+    return sum((part << bits * place for place, part in enumerate(others, 1)), first)
+
+
+def unpack_bits(packed: Tensor, bits: int) -> Tensor:
+    return torch.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], dim=-1).flatten(-2)
+
+
+def rotate(values: Tensor, size: int) -> Tensor:
+    """Each run of `size` columns, a power of 4, times ConvRot's Hadamard matrix, which is its own inverse.
+
+    That matrix is a Kronecker power of one of 4 by 4, whose entries are 1/2, and -1/2 on the antidiagonal.
+    """
+    stride = 1
+    while stride < size:
+        a, b, c, d = values.unflatten(-1, (-1, 4, stride)).unbind(-2)
+        half = ((a + b) + (c + d)) / 2
+        values = torch.stack((half - d, half - c, half - b, half - a), dim=-2).flatten(-3)
+        stride *= 4
+    return values
 
 
 def group_amax(values: Tensor, group: int) -> Tensor:

@@ -49,7 +49,8 @@ def examine(error: Callable[[], float], limit: float) -> Finding:
 def miniature(problem: Problem) -> Problem:
     """A small problem of the same kind: several tiles each way, and the same ragged edges."""
     n, k = problem.out_features, problem.in_features
-    return replace(problem, out_features=min(n, 256 + n % 128), in_features=min(k, 768 + k % 256))
+    inputs = max(768 + k % 256, problem.scheme.input_step)
+    return replace(problem, out_features=min(n, 256 + n % 128), in_features=min(k, inputs))
 
 
 def absence(kernel: type[Kernel]) -> str | None:

@@ -1,4 +1,4 @@
-"""Weight-only INT4 with zero points: W[n, k] = codes[n, k] · scales[n, k // 64] + zeros[n, k // 64], codes unsigned."""
+"""Weight-only INT4 with zero points: W[n, k] = codes[n, k] · scales[n, k // group] + zeros[n, k // group]."""
 
 from dataclasses import dataclass
 
@@ -8,12 +8,10 @@ from torch import Tensor
 from ..numbers import divide, pack_nibbles, spread, unpack_nibbles
 from .base import FULL, OUT, Axis, Field, Scheme, Tensors
 
-GROUP = 64
-
 
 @dataclass(frozen=True)
 class Awq(Scheme):
-    """4-bit weights with a scale and a zero point for each 64 inputs. Activations are never quantized."""
+    """Unsigned 4-bit codes with a scale and a zero point for each group. Activations are never quantized."""
 
     name = "awq"
     weight_bits = 4
@@ -21,14 +19,15 @@ class Awq(Scheme):
 
     activation_bits: int = FULL
     scale_dtype: torch.dtype = torch.bfloat16  # or float16
+    group: int = 64  # or 128
 
     @property
     def fields(self) -> dict[str, Field]:
-        per_group = Field((OUT, Axis("in", GROUP)), self.scale_dtype)
+        per_group = Field((OUT, Axis("in", self.group)), self.scale_dtype)
         return {"codes": Field((OUT, Axis("in", 2)), torch.uint8), "scales": per_group, "zeros": per_group}
 
     def quantize(self, weight: Tensor) -> dict[str, Tensor]:
-        groups = weight.unflatten(-1, (-1, GROUP))
+        groups = weight.unflatten(-1, (-1, self.group))
         zeros = groups.amin(-1).to(self.scale_dtype)
         scales = ((groups.amax(-1) - zeros) / 15).to(self.scale_dtype)
         codes = divide(groups - zeros[..., None], scales[..., None]).round().clamp(0, 15)
@@ -36,5 +35,5 @@ class Awq(Scheme):
 
     def dequantize(self, tensors: Tensors) -> Tensor:
         codes = unpack_nibbles(tensors["codes"]).float()
-        scales, zeros = (spread(tensors[name].float(), GROUP, codes.shape[-1]) for name in ("scales", "zeros"))
+        scales, zeros = (spread(tensors[name].float(), self.group, codes.shape[-1]) for name in ("scales", "zeros"))
         return codes * scales + zeros

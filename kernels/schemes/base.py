@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
@@ -73,6 +73,10 @@ class Scheme(ABC):
     def shift(self) -> float:
         """Added to the activations before smoothing. The stored bias cancels it."""
         return 0.0
+
+    def suited_to(self, in_features: int) -> Self:
+        """The variant to quantize a layer of this many inputs with."""
+        return self
 
     @abstractmethod
     def quantize(self, weight: Tensor) -> dict[str, Tensor]:

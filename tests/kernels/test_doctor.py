@@ -10,6 +10,7 @@ from quadtone.kernels import doctor as clinic
 from quadtone.kernels.linear import check, cpu
 from quadtone.kernels.linear.check import Finding
 from quadtone.kernels.linear.reference import ReferenceKernel
+from quadtone.kernels.schemes import Int8
 from support.triton_layers import CPU, posing_as
 
 SIZES = clinic.Sizes(rows=8, features=64, tokens=16, heads=1)
@@ -26,11 +27,12 @@ def run(monkeypatch):
 
 
 def test_it_checks_and_times_every_cpu_back_end(run):
+    clinic.SAMPLES["int8"] = Int8(), 0
     result = run("--json")
     report = json.loads(result.stdout)
     assert (result.exit_code, report["ok"]) == (0, True)
     assert {row["backend"] for row in report["checks"]} == {kernel.name for kernel in cpu.KERNELS}
-    assert {row["precision"] for row in report["checks"]} == {"W4A4", "W4A8", "weight-only"}
+    assert {row["precision"] for row in report["checks"]} == {"W4A4", "W4A8", "W8A8", "weight-only"}
     assert all(row["error"] <= row["limit"] and row["speedup"] > 0 for row in report["checks"])
 
 

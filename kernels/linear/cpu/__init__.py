@@ -24,7 +24,8 @@ drivers of `drivers.py` on torch's threads:
 2. `multiply`, for each block of y: expand a few kilobytes of a panel into the first-level cache (`weights.py`), run
    the block's tiles over it, then apply the outer scale, the bias and the branch's `up` (`tiles.py`).
 
-With 4-bit activations the products are of bytes, on integer instructions. Otherwise they are in float32.
+With 4-bit activations, and with INT8 ones (`int8.py`), the products are on integer instructions. Otherwise they are in
+float32. `grouped.py` packs and decodes the scheme of that name.
 
 The emitters are built on `vector.py` (`Value`, and run-time loops), `floats.py` (the number formats), `isa.py` and
 `instructions.py` (what differs between processors) and `jit.py` (compiling and caching). To read the code, start with
@@ -32,6 +33,6 @@ The emitters are built on `vector.py` (`Value`, and run-time loops), `floats.py`
 """
 
 from ...backend import Kernel
-from .layers import ExpandKernel, W4A4Kernel
+from .layers import ExpandKernel, W4A4Kernel, W8A8Kernel
 
-KERNELS: tuple[type[Kernel], ...] = (W4A4Kernel, ExpandKernel)
+KERNELS: tuple[type[Kernel], ...] = (W4A4Kernel, W8A8Kernel, ExpandKernel)

@@ -36,12 +36,12 @@ def round_to_floats(
         with loop(count) as step:
             at = tile + (first + step) * (rows * _ROW)
             for row in range(rows):
-                values = _smooth(rounding, at.load(F32, STEP, row * _ROW), smooth + (first + step) * _ROW)
+                values = smoothed(rounding, at.load(F32, STEP, row * _ROW), smooth + (first + step) * _ROW)
                 largest[row].value = largest[row].value.at_least(floats.magnitude(values))
                 if rounding.smoothed or rounding.shift:
                     at.store(values, row * _ROW)
         if rounding.rule == "fp8":
-            amax = _row_maxima([row.value for row in largest])
+            amax = row_maxima([row.value for row in largest])
             scales = input_scale.broadcast(F32, rows) if rounding.static else amax / 448.0
             with loop(count) as step:
                 at = tile + (first + step) * (rows * _ROW)
@@ -63,12 +63,12 @@ def round_to_integers(
         divisors = [smooth + (index * parts + part) * _ROW for part in range(parts)]
         values = [
             [
-                _smooth(rounding, source.load(F32, STEP, (part * rows + row) * _ROW), divisors[part])
+                smoothed(rounding, source.load(F32, STEP, (part * rows + row) * _ROW), divisors[part])
                 for part in range(parts)
             ]
             for row in range(rows)
         ]
-        amax = _row_maxima([reduce(Value.at_least, map(floats.magnitude, row)) for row in values])
+        amax = row_maxima([reduce(Value.at_least, map(floats.magnitude, row)) for row in values])
         steps, scales = _scales(rounding, amax, input_scale)
         target.store(scales)
         for row in range(rows):
@@ -77,16 +77,16 @@ def round_to_integers(
                 target.store(codes.view(I32).cast("trunc", I8).pick(order), 4 * rows + row * group + part * STEP)
 
 
-def _smooth(rounding: Rounding, values: Value, divisors: Value) -> Value:
+def smoothed(rounding: Rounding, values: Value, divisors: Value) -> Value:
     def settle(values: Value) -> Value:
-        return floats.round_bfloat16(values) if rounding.integer else values
+        return floats.round_bfloat16(values) if rounding.four_bit else values
 
     if rounding.shift:
         values = settle(values + rounding.shift)
     return settle(values / divisors.load(F32, STEP)) if rounding.smoothed else values
 
 
-def _row_maxima(magnitudes: list[Value]) -> Value:
+def row_maxima(magnitudes: list[Value]) -> Value:
     """The largest in each vector, one to a lane. Folding them together takes fewer shuffles than one at a time."""
     rows = len(magnitudes)
     padded = 1 << (rows - 1).bit_length()

@@ -26,6 +26,10 @@ def load(isa: Isa, address: Value, dtype: str, lanes: int, index: int = 0) -> Va
             return _from_half(isa, address.load(I16, lanes, offset))
         case "float8_e4m3fn":
             return load_small_e4m3(isa, address, lanes, index) * 256.0
+        case "float8_e5m2":
+            return _from_half(isa, address.load(I8, lanes, offset).cast("zext", I16) << 8)
+        case "int8":
+            return address.load(I8, lanes, offset).cast("sitofp", F32)
         case _:
             return from_e8m0(address.load(I8, lanes, offset).cast("zext", I32))
 

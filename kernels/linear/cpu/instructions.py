@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from .isa import Isa
-from .vector import I8, I16, I32, Value, vector
+from .vector import F32, I8, I16, I32, Value, vector
 
 
 def lookup(isa: Isa, table: Sequence[int], indices: Value) -> Value:
@@ -15,7 +15,23 @@ def lookup(isa: Isa, table: Sequence[int], indices: Value) -> Value:
         entries = indices.constant(indices.raw.type, [*table] * (isa.lanes // 4))
         return entries.intrinsic(name, indices.raw.type, indices)
     # LLVM recognizes this as one table instruction where there is one.
-    entries, result = indices.constant(vector(I8, 16), [*table]), indices
+    return _each_lane(indices.constant(vector(I8, 16), [*table]), indices, indices)
+
+
+def lookup_floats(isa: Isa, table: Sequence[float], indices: Value) -> Value:
+    """table[index] for each word, from a table of 16."""
+    kind = vector(F32, isa.lanes)
+    if isa.lanes == 16:
+        return indices.constant(kind, [*table]).intrinsic("x86.avx512.permvar.sf.512", kind, indices)
+    if not isa.x86:
+        return _each_lane(indices.constant(vector(F32, 16), [*table]), indices, indices.view(F32))
+    low, high = (
+        indices.constant(kind, [*table[at : at + 8]]).intrinsic("x86.avx2.permps", kind, indices) for at in (0, 8)
+    )
+    return low.where(indices.compare("<", 8), high)
+
+
+def _each_lane(entries: Value, indices: Value, result: Value) -> Value:
     for lane in (indices.constant(I32, lane).raw for lane in range(indices.lanes)):
         entry = entries.emit("extract_element", indices.emit("extract_element", lane).raw)
         result = result.emit("insert_element", entry.raw, lane)
@@ -42,6 +58,15 @@ def dot(isa: Isa, total: Value, unsigned: Value, signed: Value) -> Value:
         a, b = unsigned.view(I16), signed.view(I16)
         products = (a & 255) * (b << 8).signed_shift(8) + (a >> 8) * b.signed_shift(8)
     return pinned(isa, total + products)
+
+
+def dot_halves(isa: Isa, total: Value, left: Value, right: Value) -> Value:
+    """Add the products of the signed halves of two vectors of words to a 32-bit total."""
+    if isa.x86:
+        name = "x86.avx512.pmaddw.d.512" if isa.lanes == 16 else "x86.avx2.pmadd.wd"
+        return pinned(isa, total + left.view(I16).intrinsic(name, total.raw.type, right.view(I16)))
+    low = (left << 16).signed_shift(16) * (right << 16).signed_shift(16)
+    return total + low + left.signed_shift(16) * right.signed_shift(16)
 
 
 def pinned(isa: Isa, total: Value) -> Value:

@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from . import activations, drivers, threads, tiles, weights
+from . import activations, drivers, int8, threads, tiles, weights
 from .drivers import COUNTERS, Addresses, LayerArgs, Partition
 from .isa import ROWS
 from .jit import driver, routine
@@ -70,7 +70,12 @@ def _layer_args(spec: KernelSpec, dtype: torch.dtype, few_rows: bool) -> LayerAr
     isa, form, rounding = spec.isa, spec.format, spec.rounding
     rows, y_dtype = 1 if few_rows else ROWS, dtype_name(_output_dtype(dtype))
     float_steps = -(-spec.in_features // STEP)
-    if rounding.integer:
+    if rounding.rule == "int8":
+        steps, step_size, expanded_size = float_steps, int8.step_size(isa, rows), STEP * int8.code_size(isa) * isa.width
+        round_ = routine(int8.round_to_bytes, isa, rows, rounding)
+        expand = 0 if few_rows else routine(int8.expand, isa)
+        tile = routine(int8.single_row, isa) if few_rows else routine(int8.tile, isa, rows)
+    elif rounding.integer:
         steps, step_size = spec.in_features // form.group, rows * (4 + form.group)
         expanded_size = isa.width * (form.group + 12)
         round_ = routine(activations.round_to_integers, rows, rounding, form.group)
@@ -78,7 +83,7 @@ def _layer_args(spec: KernelSpec, dtype: torch.dtype, few_rows: bool) -> LayerAr
         tile = routine(tiles.integer_row, isa, form) if few_rows else routine(tiles.integer_tile, isa, rows, form.group)
     else:
         steps, step_size, expanded_size = float_steps, 4 * STEP * rows, 4 * STEP * isa.width
-        round_ = routine(activations.round_to_floats, rows, rounding)
+        round_ = routine(int8.rotate if rounding.rotation > 1 else activations.round_to_floats, rows, rounding)
         expand = 0 if few_rows else routine(weights.expand_to_floats, isa, form)
         tile = routine(tiles.float_row, isa, form) if few_rows else routine(tiles.float_tile, isa, rows)
     block_steps = steps if few_rows else _share(steps, BUFFER_VECTORS * 4 * isa.lanes // expanded_size)
@@ -102,8 +107,8 @@ def _layer_args(spec: KernelSpec, dtype: torch.dtype, few_rows: bool) -> LayerAr
         step_size=step_size,
         hidden_size=4 * rows * isa.narrow.width * -(-spec.rank // isa.narrow.width),
         codes_size=isa.width * float_steps * STEP * form.bits // 8,
-        scales_size=isa.width * -(-spec.in_features // form.group) * form.scale_size,
+        scales_size=isa.width * -(-spec.in_features // form.span) * form.scale_size,
         low_rank_item=SIZES[spec.low_rank_dtype],
         y_item=SIZES[y_dtype],
-        buffer_size=0 if few_rows else block_steps * expanded_size,
+        buffer_size=0 if few_rows else block_steps * expanded_size + 4 * isa.width,  # INT8 adds a row of totals
     )

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ...backend import BackendError, Kernel, Problem
-from ...schemes import Awq, Dense, Fp8, Int4, Mxfp4, Nvfp4
+from ...schemes import Awq, Dense, E5m2, Fp8, Grouped, Int4, Int8, Mxfp4, Nvfp4
 from ...schemes.base import FULL, Tensors, Weight
 from . import isa
 from .packing import NAMES, pack
-from .spec import STEP, WHOLE_ROW, Format, KernelSpec, Rounding, dtype_name
+from .spec import MOST_INT8_INPUTS, STEP, WHOLE_ROW, Format, KernelSpec, Rounding, dtype_name
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -49,7 +49,7 @@ class CpuKernel(Kernel):
             return "needs a CPU"
         if problem.dtype not in _DTYPES:
             return "needs float32, bfloat16 or float16"
-        if not isinstance(problem.scheme, Nvfp4 | Mxfp4 | Int4 | Awq | Fp8 | Dense):
+        if not isinstance(problem.scheme, Nvfp4 | Mxfp4 | Int4 | Awq | Fp8 | Int8 | E5m2 | Grouped | Dense):
             return f"does not know {problem.scheme.name}"
         return None
 
@@ -69,7 +69,7 @@ class CpuKernel(Kernel):
             low_rank_dtype=dtype_name(low_rank_dtype),
         )
         self.spec = spec.dumps()
-        return pack(weight, spec.isa.width, low_rank_dtype)
+        return pack(weight, spec.isa.width, low_rank_dtype, spec.rounding.integer)
 
     def forward(self, x: Tensor) -> Tensor:
         problem, stored = self.problem, self.tensors
@@ -96,6 +96,18 @@ class W4A4Kernel(CpuKernel):
         return super().refusal(problem) or (None if problem.activation_bits == 4 else "runs only W4A4")
 
 
+class W8A8Kernel(CpuKernel):
+    """INT8 weights times INT8 activations, on integer vector instructions."""
+
+    name = "cpu-w8a8"
+
+    @classmethod
+    def refusal(cls, problem: Problem) -> str | None:
+        if problem.in_features > MOST_INT8_INPUTS:
+            return f"takes at most {MOST_INT8_INPUTS} inputs"
+        return super().refusal(problem) or (None if _in_int8(problem) else "runs only int8 W8A8")
+
+
 class ExpandKernel(CpuKernel):
     """Weights of any scheme, expanded to float32 a few kilobytes at a time."""
 
@@ -105,13 +117,23 @@ class ExpandKernel(CpuKernel):
     def refusal(cls, problem: Problem) -> str | None:
         if isinstance(problem.scheme, Fp8) and (problem.scheme.group or 0) % STEP:
             return f"needs groups that are a multiple of {STEP}"
-        return super().refusal(problem) or ("does not run W4A4" if problem.activation_bits == 4 else None)
+        on_integers = problem.activation_bits == 4 or _in_int8(problem)
+        return super().refusal(problem) or (f"does not run {problem.precision}" if on_integers else None)
+
+
+def _in_int8(problem: Problem) -> bool:
+    return isinstance(problem.scheme, Int8) and problem.activation_bits == 8
 
 
 def _format(weight: Weight) -> Format:
     scheme, tensors = weight.scheme, weight.tensors
     if isinstance(scheme, Dense):
         return Format(dtype_name(tensors["weight"].dtype))
+    if isinstance(scheme, Int8 | E5m2):
+        return Format(dtype_name(tensors["codes"].dtype))
+    if isinstance(scheme, Grouped):
+        details = tuple(scheme.planes.values()), scheme.offsets, scheme.block, scheme.levels
+        return Format("grouped", dtype_name(scheme.scale_dtype), scheme.group, *details)
     scales = dtype_name(tensors["scales"].dtype)
     if isinstance(scheme, Fp8):
         return Format(dtype_name(tensors["codes"].dtype), scales, scheme.group or WHOLE_ROW)
@@ -120,6 +142,8 @@ def _format(weight: Weight) -> Format:
 
 def _rounding(problem: Problem, smoothed: bool) -> Rounding:
     scheme, bits = problem.scheme, problem.activation_bits
+    if isinstance(scheme, Int8):
+        return Rounding("none" if bits == FULL else "int8", False, smoothed, scheme.shift, scheme.rotation)
     if bits == 4:
         rule = "uint4" if isinstance(scheme, Int4) and scheme.unsigned else scheme.name
     else:

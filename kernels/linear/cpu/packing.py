@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...numbers import E4M3
+from ...numbers import E4M3, E5M2
+from ...schemes import E5m2, Grouped, Int8
 from ...schemes.base import Weight
+from . import grouped
 from .spec import STEP
 
 NAMES = (
@@ -20,29 +22,27 @@ NAMES = (
 )  # ordered as in `Addresses`
 
 
-def pack(weight: Weight, width: int, low_rank_dtype: torch.dtype) -> dict[str, Tensor]:
+def pack(weight: Weight, width: int, low_rank_dtype: torch.dtype, on_integers: bool) -> dict[str, Tensor]:
     """A tensor for each of `NAMES`. Those that the layer has no use for are empty."""
     tensors, n, k = weight.tensors, weight.out_features, weight.in_features
     codes = tensors["codes"] if "codes" in tensors else tensors["weight"]
     scales = tensors.get("scales")
     outer = tensors.get("outer", codes.new_ones(n, dtype=torch.float32))
+    if isinstance(weight.scheme, Int8 | E5m2):
+        scales, outer = None, tensors["scales"].flatten()
     for tensor in (codes, scales):
         if tensor is not None and tensor.dtype == E4M3:
             # The routines read an E4M3 NaN as a number, so the NaN is moved to its output's outer scale.
             outer = outer.masked_fill((tensor.view(torch.uint8) & 0x7F).amax(1) == 0x7F, torch.nan)
 
-    if codes.dtype == torch.uint8:
-        codes = codes.clone(memory_format=torch.contiguous_format).view(torch.int32)  # eight inputs to a word
+    if isinstance(weight.scheme, Grouped):
+        packed = grouped.pack(weight.scheme, tensors, k, lambda matrix: _panels(matrix, width))
     else:
-        codes = pad(_plain(codes), (0, -k % STEP))
-    packed = {
-        "codes": _panels(codes, width),
+        packed = _codes_and_scales(codes, scales, tensors.get("zeros"), width, on_integers)
+    packed |= {
         "outer": pad(outer, (0, -n % width)),
         "bias": pad(tensors.get("bias", torch.zeros_like(outer)).float(), (0, -n % width)),
     }
-    if scales is not None:
-        scales = torch.stack((scales, tensors["zeros"]), -1).flatten(1) if "zeros" in tensors else scales
-        packed["scales"] = _panels(_plain(scales), width)
     if "smooth" in tensors:
         packed["smooth"] = pad(tensors["smooth"].float(), (0, -k % STEP), value=1.0)
     if "input_scale" in tensors:
@@ -55,8 +55,22 @@ def pack(weight: Weight, width: int, low_rank_dtype: torch.dtype) -> dict[str, T
     return {name: packed.get(name, outer.new_empty(0)).detach().contiguous() for name in NAMES}
 
 
+def _codes_and_scales(
+    codes: Tensor, scales: Tensor | None, zeros: Tensor | None, width: int, on_integers: bool
+) -> dict[str, Tensor]:
+    if codes.dtype == torch.uint8:
+        codes = codes.clone(memory_format=torch.contiguous_format).view(torch.int32)  # eight inputs to a word
+    else:
+        codes = pad(_plain(codes), (0, -codes.shape[1] % STEP))
+        codes = codes.contiguous().view(torch.int32) if on_integers else codes  # four inputs to a word
+    if scales is None:
+        return {"codes": _panels(codes, width)}
+    scales = scales if zeros is None else torch.stack((scales, zeros), -1).flatten(1)
+    return {"codes": _panels(codes, width), "scales": _panels(_plain(scales), width)}
+
+
 def _plain(tensor: Tensor) -> Tensor:
-    return tensor.view(torch.uint8) if tensor.dtype == E4M3 else tensor
+    return tensor.view(torch.uint8) if tensor.dtype in (E4M3, E5M2) else tensor
 
 
 def _panels(matrix: Tensor, width: int) -> Tensor:

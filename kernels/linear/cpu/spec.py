@@ -10,8 +10,9 @@ from .isa import ISAS, Isa
 
 STEP = 16  # inputs in one pass of a float loop. K is padded to a multiple of it
 WHOLE_ROW = 1 << 30  # as the size of a group
+MOST_INT8_INPUTS = (1 << 17) - 1  # their products fit a 32-bit total
 
-SIZES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "uint8": 1}
+SIZES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1, "int8": 1, "uint8": 1}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -22,32 +23,48 @@ def dtype_name(dtype: torch.dtype) -> str:
 class Format:
     """How weights are stored. Dtypes go by their names in torch."""
 
-    codes: str  # e2m1, int4, uint4 (which has zero points), or a dtype
+    codes: str  # e2m1, int4, uint4 (which has zero points), grouped, or a dtype
     scales: str = ""  # a dtype, in which uint8 stands for E8M0. Empty without group scales
     group: int = STEP
+    # The rest are for grouped codes, and mean what they do in that scheme.
+    planes: tuple[int, ...] = ()
+    offsets: bool = False
+    block: int | None = None
+    levels: tuple[float, ...] = ()
 
     @property
     def bits(self) -> int:
-        return 8 * SIZES[self.codes] if self.codes in SIZES else 4
+        return 8 * SIZES[self.codes] if self.codes in SIZES else sum(self.planes) or 4
+
+    @property
+    def span(self) -> int:
+        """The inputs that one record of scales covers."""
+        return self.block or self.group
 
     @property
     def scale_size(self) -> int:
-        """The bytes of one output's scale, with its zero point."""
-        return SIZES.get(self.scales, 0) * (2 if self.codes == "uint4" else 1)
+        """The bytes of one output's record of scales, with any zero points or offsets."""
+        size = SIZES.get(self.scales, 0) + (self.block or 0) // self.group
+        return size * (2 if self.codes == "uint4" or self.offsets else 1)
 
 
 @dataclass(frozen=True)
 class Rounding:
     """What happens to the activations."""
 
-    rule: str  # nvfp4, mxfp4, int4 and uint4 give integer codes; fp8 and none give floats
+    rule: str  # nvfp4, mxfp4, int4, uint4 and int8 give integer codes; fp8 and none give floats
     static: bool
     smoothed: bool
     shift: float
+    rotation: int = 1
 
     @property
     def integer(self) -> bool:
         return self.rule not in ("fp8", "none")
+
+    @property
+    def four_bit(self) -> bool:
+        return self.integer and self.rule != "int8"
 
 
 @dataclass(frozen=True)
@@ -66,7 +83,7 @@ class KernelSpec:
     @property
     def isa(self) -> Isa:
         isa = ISAS[self.isa_name]
-        return isa.narrow if self.rounding.integer else isa
+        return isa.narrow if self.rounding.four_bit else isa
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))
@@ -74,4 +91,5 @@ class KernelSpec:
     @classmethod
     def loads(cls, text: str) -> Self:
         fields = json.loads(text)
-        return cls(**fields | {"format": Format(**fields["format"]), "rounding": Rounding(**fields["rounding"])})
+        form = {name: tuple(value) if isinstance(value, list) else value for name, value in fields["format"].items()}
+        return cls(**fields | {"format": Format(**form), "rounding": Rounding(**fields["rounding"])})

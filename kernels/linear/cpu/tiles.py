@@ -10,7 +10,7 @@ from .spec import SIZES, STEP, Format
 from .vector import F32, I16, I32, LINE, Value, Variable, loop, vector
 from .weights import decode_floats, decode_integers, prefetch, unit_scales
 
-_STREAM = 2048  # bytes by which a prefetch leads
+STREAM = 2048  # bytes by which a prefetch leads
 
 
 class Sums:
@@ -66,13 +66,13 @@ def integer_tile(
         activations, weights = tile + index * size, panel + index * (4 * isa.width * (quads + 3))
         for offset in range(0, size, LINE):
             (activations + ahead).prefetch(offset)
-        totals = [_row(isa, weights, quads + 2) if isa.vnni else [start(isa, tile)] * isa.vectors] * rows
+        totals = [load_row(isa, weights, quads + 2) if isa.vnni else [start(isa, tile)] * isa.vectors] * rows
         for quad in range(quads):
-            columns = _row(isa, weights, quad)
+            columns = load_row(isa, weights, quad)
             for row in range(rows):
                 codes = activations.broadcast(I32, isa.lanes, 4 * rows + row * group + 4 * quad)
                 totals[row] = [dot(isa, totals[row][c], codes, column) for c, column in enumerate(columns)]
-        scales, bases = ([values.view(F32) for values in _row(isa, weights, quads + extra)] for extra in (0, 1))
+        scales, bases = ([values.view(F32) for values in load_row(isa, weights, quads + extra)] for extra in (0, 1))
         for row in range(rows):
             exact = [total.view(F32) if isa.vnni else widen(isa, total).cast("sitofp", F32) for total in totals[row]]
             sums.add(row, activations.broadcast(F32, isa.lanes, 4 * row), map(Value.fma, exact, scales, bases))
@@ -98,7 +98,7 @@ def integer_row(isa: Isa, form: Format, row: Value, codes: Value, scales: Value,
     sums = Sums(isa, 1, row)
     with loop(count) as index:
         activations, scaled = row + index * (4 + form.group), []
-        prefetch(isa, form, codes + _STREAM, index, form.group)
+        prefetch(isa, form, codes + STREAM, index, form.group)
         for column, scale in enumerate(unit_scales(isa, form, scales, index)):
             total = excess = start(isa, row)
             for quad, values in enumerate(decode_integers(isa, form, codes, index, column)):
@@ -113,7 +113,7 @@ def float_row(isa: Isa, form: Format, row: Value, codes: Value, scales: Value, c
     """One row of floats by a whole stored panel, which is decoded straight into registers."""
     sums = Sums(isa, 1, row)
     with loop(count) as index:
-        prefetch(isa, form, codes + _STREAM, index, STEP)
+        prefetch(isa, form, codes + STREAM, index, STEP)
         sums.add_step(row + index * (4 * STEP), decode_floats(isa, form, codes, scales, index))
     sums.store(out, count.like(0))
 
@@ -152,5 +152,5 @@ def finish_tile(
         (y + stride * row).store(values, column * isa.lanes * SIZES[dtype])
 
 
-def _row(isa: Isa, at: Value, index: int) -> list[Value]:
+def load_row(isa: Isa, at: Value, index: int) -> list[Value]:
     return [at.load(I32, isa.lanes, 4 * (index * isa.width + column * isa.lanes)) for column in range(isa.vectors)]

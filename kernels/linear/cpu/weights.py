@@ -5,7 +5,7 @@ Each routine prefetches the panel that it will be given next, which is `ahead` b
 
 from collections.abc import Iterator
 
-from . import floats
+from . import floats, grouped
 from .activations import OFFSET
 from .instructions import dot, lookup, start, widen
 from .isa import Isa
@@ -81,6 +81,9 @@ def unit_scales(isa: Isa, form: Format, scales: Value, group: Value) -> list[Val
 def decode_floats(isa: Isa, form: Format, codes: Value, scales: Value, step: Value) -> Iterator[list[Value]]:
     """The panel's float vectors for each input of one step."""
     source, columns = codes + step * (STEP * isa.width * form.bits // 8), range(isa.vectors)
+    if form.planes:
+        yield from grouped.decode(isa, form, source, scales, step)
+        return
     if not form.scales:
         for position in range(STEP):
             yield [floats.load(isa, source, form.codes, isa.lanes, position * isa.vectors + c) for c in columns]

@@ -1,0 +1,73 @@
+"""The layout of a `Grouped` layer's panels, and decoding it to floats.
+
+Codes: for each step, each plane's words as [word][output]. Scales: for each block, any block factors and then each
+group's, as [factor][output]. Without blocks there are only the groups'.
+"""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from ...schemes import Grouped
+from ...schemes.base import Tensors
+from . import floats
+from .instructions import lookup_floats
+from .isa import Isa
+from .spec import SIZES, STEP, Format
+from .vector import F32, I16, I32, Value, vector
+
+
+def pack(scheme: Grouped, tensors: Tensors, k: int, panels: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+    """`panels` turns an (N, C) matrix into (panels, C, width)."""
+
+    def records(matrices: list[Tensor], inputs: int) -> Tensor:
+        laid_out = (panels(matrix).contiguous().view(torch.uint8) for matrix in matrices)
+        return torch.cat([part.view(len(part), k // inputs, -1) for part in laid_out], dim=2)
+
+    def interleaved(prefix: str) -> Tensor:
+        return torch.stack([tensors[prefix + name] for name in scheme.factors], dim=-1).flatten(1)
+
+    planes = [
+        tensors[name].clone(memory_format=torch.contiguous_format).view(torch.int16 if bits == 1 else torch.int32)
+        for name, bits in scheme.planes.items()
+    ]
+    factors = [interleaved("block_"), interleaved("")] if scheme.block else [interleaved("")]
+    return {"codes": records(planes, STEP), "scales": records(factors, scheme.block or scheme.group)}
+
+
+def decode(isa: Isa, form: Format, source: Value, scales: Value, step: Value) -> Iterator[list[Value]]:
+    """The panel's float vectors for each input of the step whose codes are at `source`."""
+    factors = _factors(isa, form, scales, step // (form.group // STEP))
+    steps, offsets = factors[: isa.vectors], factors[isa.vectors :]
+    offsets = offsets or [scale * -float(1 << form.bits - 1) for scale in steps]
+    for position in range(STEP):
+        codes = [_code(isa, form, source, position, column) for column in range(isa.vectors)]
+        if form.levels:
+            yield [lookup_floats(isa, form.levels, code) * scale for code, scale in zip(codes, steps, strict=True)]
+        else:
+            yield list(map(Value.fma, (code.cast("sitofp", F32) for code in codes), steps, offsets))
+
+
+def _code(isa: Isa, form: Format, source: Value, position: int, column: int) -> Value:
+    code, below = source.constant(vector(I32, isa.lanes), 0), 0
+    for bits in form.planes:
+        start, (word, shift) = STEP * below // 8 * isa.width, divmod(position * bits, 32)
+        if bits == 1:
+            words = source.load(I16, isa.lanes, start + 2 * column * isa.lanes).cast("zext", I32)
+        else:
+            words = source.load(I32, isa.lanes, start + 4 * (word * isa.width + column * isa.lanes))
+        code |= (words >> shift & (1 << bits) - 1) << below
+        below += bits
+    return code
+
+
+def _factors(isa: Isa, form: Format, scales: Value, group: Value) -> list[Value]:
+    """A group's vectors of scales, and after them any offsets."""
+    vectors = range(isa.vectors * (2 if form.offsets else 1))
+    record = scales + group // (form.span // form.group) * (isa.width * form.scale_size)
+    factors = [floats.load(isa, record, form.scales, isa.lanes, index) for index in vectors]
+    if not form.block:
+        return factors
+    own = record + (group % (form.block // form.group) + SIZES[form.scales]) * (len(vectors) * isa.lanes)
+    return [factors[index] * floats.load(isa, own, "int8", isa.lanes, index) for index in vectors]
