@@ -3,11 +3,12 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PACKAGES := api cli client cluster demo gateway kernels loader protos quantize workers
+RELEASE := 1f90dc4
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=quadtone/protos=protos \
 	--python_out=build/protos --pyi_out=build/protos --grpc_python_out=build/protos protos/*/*.proto
 
-.PHONY: install demo test test-slow lint types protos protos-current
+.PHONY: install demo test test-slow lint types generated protos protos-current
 
 install: $(INSTALLED)
 
@@ -30,12 +31,18 @@ lint: $(INSTALLED) types protos-current
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/buf lint
+	$(BIN)/buf breaking --against '.git#ref=$(RELEASE)'
 
 # mypy needs the folders in the shape that they are installed in.
 types:
 	mkdir -p build/typecheck/quadtone
 	for package in $(PACKAGES); do ln -sfn ../../../$$package build/typecheck/quadtone/$$package; done
 	$(BIN)/mypy $(PACKAGES:%=--package quadtone.%)
+
+# Everything that follows from the .proto files, the option table and the config.
+generated: protos
+	$(BIN)/python deploy/schema.py
+	$(BIN)/python docs/reference.py
 
 protos:
 	rm -rf build/protos && mkdir -p build/protos

@@ -6,3 +6,8 @@ lint:
     - STANDARD
   except:
     - PACKAGE_DIRECTORY_MATCH # the folders are Python packages
+breaking:
+  use:
+    - FILE
+  ignore:
+    - protos/internal # between the processes of one deployment

@@ -3,21 +3,38 @@
 import difflib
 import os
 import re
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
-from .model_options import AnyCase, ModelOptions
-from .request import STAGES
+from .mesh import Mesh
+from .model_options import AnyCase, Flag, ModelOptions
+from .options import STAGES
+from .text import read_text
 from .yaml_text import plain_key, read_yaml
 
 Count = Annotated[int, Field(ge=1, le=4096)]
+Port = Annotated[int, Field(ge=1, le=65535)]
 Seconds = Annotated[float, Field(gt=0)]
 File = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
+ServerFlag = partial(Flag, group="server")
 
-# Top-level keys that are short for a stage's setting.
-SHORTHANDS = {"tp": ("denoise", "tp"), "encoder_tp": ("encode", "tp"), "replicas": ("denoise", "replicas")}
+
+class Shorthand(NamedTuple):
+    """A top-level key, and a flag, that is short for one stage's setting."""
+
+    stage: str
+    setting: str
+    flag: Flag
+
+
+SHORTHANDS = {
+    "tp": Shorthand("denoise", "tp", Flag("Tensor-parallel degree of the denoiser.", "N")),
+    "encoder_tp": Shorthand("encode", "tp", Flag("Tensor-parallel degree of the text encoders.", "N")),
+    "replicas": Shorthand("denoise", "replicas", Flag("Denoiser replicas.", "N")),
+}
 
 
 class ConfigError(ValueError):
@@ -25,12 +42,18 @@ class ConfigError(ValueError):
 
 
 class StageConfig(BaseModel):
+    """How many replicas a stage has, and what each one takes."""
+
     model_config = ModelOptions.model_config
 
     replicas: Count = 1
     tp: Count = 1
     gpu_share: Annotated[float, Field(ge=0.01, le=1)] | None = None  # of one GPU, for each rank
     cpus: Count | None = None  # cores reserved for each rank, and its number of threads
+
+    @property
+    def mesh(self) -> Mesh:
+        return Mesh(self.tp)
 
 
 class Stages(BaseModel):
@@ -49,21 +72,27 @@ def _device(value: object) -> object:
 
 
 class Config(ModelOptions):
+    """Every setting of a deployment. The flags and the chart's schema are made from its fields."""
+
     format_version: Literal[1] = 1
     stages: Stages = Stages()
-    device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(_device), AnyCase] = "auto"
-    ray_address: str | None = None
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], BeforeValidator(_device), AnyCase, Flag("auto, cpu or cuda.", "KIND")
+    ] = "auto"
+    ray_address: Annotated[str | None, Flag("Join this Ray cluster, and start none.", "HOST:PORT")] = None
     wait_for_resources: bool | None = None  # None: wait if the cluster's autoscaler could provide them
 
-    host: str = "127.0.0.1"
-    port: Annotated[int, Field(ge=0, le=65535)] = 50051
-    metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
-    token_file: File | None = None
-    tls_cert: File | None = None
-    tls_key: File | None = None
+    host: Annotated[str, ServerFlag("Address to listen on. Default: 127.0.0.1.", "ADDRESS")] = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535), ServerFlag("Default: 50051. 0 takes a free one.", "N")] = 50051
+    metrics_port: Annotated[Port | None, ServerFlag("Serve /metrics and /ready over HTTP.", "N")] = None
+    token_file: Annotated[
+        File | None, ServerFlag("Require this bearer token. QUADTONE_TOKEN also gives it.", "FILE")
+    ] = None
+    tls_cert: Annotated[File | None, ServerFlag("Certificate chain, in PEM.", "FILE")] = None
+    tls_key: Annotated[File | None, ServerFlag("Its private key, in PEM.", "FILE")] = None
     tls_ca: File | None = None  # for commands that are clients
-    allow_unauthenticated: bool = False
-    log_prompts: bool = False
+    allow_unauthenticated: Annotated[bool, ServerFlag("Listen beyond loopback with no token.")] = False
+    log_prompts: Annotated[bool, ServerFlag("Put prompts in the log.")] = False
 
     max_queue: Annotated[int, Field(ge=0)] = 64
     max_tries: Count = 3
@@ -85,8 +114,8 @@ class Config(ModelOptions):
         return self
 
     @property
-    def degrees(self) -> dict[str, int]:
-        return {name: stage.tp for name, stage in self.stages.items()}
+    def meshes(self) -> dict[str, Mesh]:
+        return {name: stage.mesh for name, stage in self.stages.items()}
 
     def model_options(self) -> ModelOptions:
         """With local paths made absolute, because workers may start in another folder."""
@@ -104,11 +133,20 @@ class Config(ModelOptions):
 KEYS = [*Config.model_fields, *SHORTHANDS], list(STAGES), list(StageConfig.model_fields)
 
 
-def load_config(file: Path | None = None, **flags: Any) -> Config:
+def flagged_settings() -> dict[str, tuple[Flag, Any]]:
+    """Each setting that is also a flag, and its type."""
+    short = {key: (one.flag, StageConfig.model_fields[one.setting].annotation) for key, one in SHORTHANDS.items()}
+    fields = Config.model_fields.items()
+    return short | {
+        key: (tag, field.annotation) for key, field in fields for tag in field.metadata if type(tag) is Flag
+    }
+
+
+def load_config(file: Path | None = None, encoding: str | None = None, **flags: Any) -> Config:
     """Flags that are given win over the file. None and empty lists count as not given."""
     given = {key: value for key, value in flags.items() if value is not None and value != []}
     try:
-        return Config(**_merge(_expand(_read(file)) if file else {}, _expand(given)))
+        return Config(**_merge(_expand(_read(file, encoding)) if file else {}, _expand(given)))
     except ValidationError as error:
         raise ConfigError("; ".join(map(_explain, error.errors()))) from None
 
@@ -118,9 +156,9 @@ def _absolute(source: str) -> str:
     return str(path.absolute()) if source and path.exists() else source
 
 
-def _read(file: Path) -> dict[str, Any]:
+def _read(file: Path, encoding: str | None) -> dict[str, Any]:
     try:
-        values = read_yaml(file.read_bytes())
+        values = read_yaml(read_text(file, encoding))
     except (OSError, ValueError) as error:
         raise ConfigError(f"cannot read {file}: {error.strerror if isinstance(error, OSError) else error}") from None
     if not isinstance(values, dict | None):
@@ -160,7 +198,7 @@ def _forgive(key: str, value: Any) -> Any:
 
 def _expand(values: dict[str, Any]) -> dict[str, Any]:
     short: dict[str, dict[str, Any]] = {}
-    for key, (stage, setting) in SHORTHANDS.items():
+    for key, (stage, setting, _) in SHORTHANDS.items():
         if key in values:
             short.setdefault(stage, {})[setting] = values[key]
     rest = {key: value for key, value in values.items() if key not in SHORTHANDS}
@@ -181,7 +219,9 @@ def _merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 def _explain(error: Any) -> str:
     path = [str(part) for part in error["loc"]]
-    name = next((key for key, place in SHORTHANDS.items() if path == ["stages", *place]), ".".join(path))
+    name = next(
+        (key for key, place in SHORTHANDS.items() if path == ["stages", place.stage, place.setting]), ".".join(path)
+    )
     if error["type"] == "extra_forbidden":
         return f"unknown key '{name}'; did you mean '{_nearest(path)}'?"
     if error["type"] == "value_error":

@@ -1,9 +1,19 @@
 """What the user asks of a model. Light to import: no torch."""
 
 import re
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
+
+
+@dataclass(frozen=True)
+class Flag:
+    """In a setting's annotation, makes it a command-line flag too. One that is a `bool` takes no value."""
+
+    help: str
+    metavar: str | None = None
+    group: Literal["model", "server"] = "model"  # only `serve` has the server's flags
 
 
 def _lower(value: object) -> object:
@@ -38,24 +48,43 @@ def _dtype(value: object) -> object:
 
 
 AnyCase = BeforeValidator(_lower)
+Repeatable = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 
 
 class ModelOptions(BaseModel):
+    """The settings that every worker loads its models with."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
 
     model: str = "demo"
-    revision: str | None = None
-    component: Annotated[dict[str, str], assignments(None)] = {}
-    quantization: Annotated[dict[str, Annotated[Literal["fp8", "mxfp4"], AnyCase]], assignments("transformer")] = {}
-    quantize_rest: Annotated[Literal["fp8"] | None, AnyCase] = None
-    ignore: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
-    activations: Annotated[Literal["auto", "4", "8", "full"], AnyCase] = "auto"
-    backend: Annotated[str, AnyCase] = "auto"
-    lora: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
-    offload: Annotated[Literal["layers"] | None, AnyCase] = None
-    attention: Annotated[Literal["auto", "fp8"], AnyCase] = "auto"
-    compile: bool = False
-    dtype: Annotated[Literal["float32", "bfloat16", "float16"] | None, BeforeValidator(_dtype)] = None
+    revision: Annotated[str | None, Flag("Branch, tag or commit of a Hugging Face model.", "REV")] = None
+    component: Annotated[
+        dict[str, str],
+        assignments(None),
+        Flag("Replace one component by a folder, a file or owner/repo[/file].", "NAME=SOURCE"),
+    ] = {}
+    quantization: Annotated[
+        dict[str, Annotated[Literal["fp8", "mxfp4"], AnyCase]],
+        assignments("transformer"),
+        Flag("Quantize dense weights at load: fp8 or mxfp4.", "[COMPONENT=]METHOD"),
+    ] = {}
+    quantize_rest: Annotated[
+        Literal["fp8"] | None, AnyCase, Flag("Also quantize what a quantized checkpoint left dense.", "fp8")
+    ] = None
+    ignore: Annotated[Repeatable, Flag("Keep matching layers dense.", "PATTERN")] = ()
+    activations: Annotated[Literal["auto", "4", "8", "full"], AnyCase, Flag("auto, 4, 8 or full.", "BITS")] = "auto"
+    backend: Annotated[str, AnyCase, Flag("Force a back end.", "NAME")] = "auto"
+    lora: Annotated[
+        Repeatable, Flag("Load an adapter: for every request, or named, for requests to pick.", "[NAME=]SOURCE")
+    ] = ()
+    offload: Annotated[Literal["layers"] | None, AnyCase, Flag("Stream blocks from host memory.", "layers")] = None
+    attention: Annotated[Literal["auto", "fp8"], AnyCase, Flag("auto or fp8.", "KIND")] = "auto"
+    compile: Annotated[bool, Flag("Compile the transformer's blocks.")] = False
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"] | None,
+        BeforeValidator(_dtype),
+        Flag("float32, bfloat16 or float16.", "TYPE"),
+    ] = None
 
     @property
     def adapters(self) -> list[tuple[str | None, str]]:

@@ -3,69 +3,16 @@
 import math
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
 from ..protos.v1.api_pb2 import GenerateRequest
+from .errors import InvalidRequest
+from .model_info import ModelInfo
+from .options import MAX_PROMPT_CHARACTERS, MAX_SEED, OPTIONS, PICTURES, Kind
 
-STAGES = ("encode", "denoise", "decode")
-
-MAX_PROMPT_CHARACTERS = 32_000
-MAX_SIDE = 8192
 MAX_PIXELS = 4096 * 4096
-MAX_FRAMES = 1024
 MAX_VIDEO_PIXELS = 1 << 31  # over all frames: 1080p for the most frames
-MAX_STEPS = 1000
-MAX_COUNT = 256
-MAX_GUIDANCE = 1000.0
-MAX_SEED = (1 << 63) - 1
-
-ALWAYS = frozenset({"prompt", "seed", "count", "format", "use_lora"})
-PICTURES = ("first_frame", "last_frame")
-
-
-class InvalidRequest(ValueError):
-    """The message starts with the field at fault."""
-
-
-@dataclass(frozen=True)
-class Canvas:
-    """How a model turns a shape into a size."""
-
-    short_side: int
-    max_pixels: int
-
-    def size(self, aspect: float, step: int) -> tuple[int, int]:
-        width, height = self.short_side * max(aspect, 1), self.short_side / min(aspect, 1)
-        shrink = min(1, (self.max_pixels / (width * height)) ** 0.5)
-        return max(1, round(width * shrink / step)) * step, max(1, round(height * shrink / step)) * step
-
-
-@dataclass(frozen=True)
-class ModelInfo:
-    """All that a request is checked against, as plain data."""
-
-    name: str
-    family: str
-    defaults: Mapping[str, Any]  # by request field
-    optional: frozenset[str]  # fields that apply but have no default
-    size_step: int  # widths and heights are multiples of this
-    max_sequence_length: int
-    formats: tuple[str, ...] = ("png", "safetensors")  # the default first
-    frames: range = range(1, 2)
-    loras: tuple[str, ...] = ()
-    warm_up: Mapping[str, Any] = field(default_factory=dict)  # a cheap request that runs every part of the model
-    required: tuple[str, ...] = ()  # fields that a request must set. `warm_up` has them
-    min_steps: int = 1
-    max_side: int = MAX_SIDE
-    max_aspect: float = math.inf  # the longer side over the shorter
-    canvas: Canvas | None = None  # with one, a request that gives no size takes its picture's shape
-    empty_prompt: bool = True  # whether that is allowed
-    classifier_free: Literal["always", "with a negative prompt"] | None = None  # when guidance above 1 applies
-
-    @property
-    def fields(self) -> frozenset[str]:
-        return ALWAYS | self.optional | self.defaults.keys() | set(self.required)
 
 
 def resolve(request: GenerateRequest, model: ModelInfo) -> GenerateRequest:
@@ -114,6 +61,11 @@ def single(request: GenerateRequest, index: int) -> GenerateRequest:
     return one
 
 
+def given_options(request: GenerateRequest) -> dict[str, Any]:
+    """The options that are set, as plain values."""
+    return {field.name: list(value) if OPTIONS[field.name].repeated else value for field, value in request.ListFields()}
+
+
 def lora_weights(request: GenerateRequest) -> dict[str, float]:
     weights = {}
     for item in request.use_lora:
@@ -137,22 +89,21 @@ def _check_text(request: GenerateRequest, model: ModelInfo) -> None:
         raise InvalidRequest("prompt is missing")
     if not (model.empty_prompt or request.prompt or any(_has(request, name) for name in PICTURES)):
         raise InvalidRequest(f"prompt is empty; this {model.family} model needs a prompt or a picture")
-    for name in ("prompt", "negative_prompt"):
-        if (length := len(getattr(request, name))) > MAX_PROMPT_CHARACTERS:
+    for name, option in OPTIONS.items():
+        if option.kind is Kind.TEXT and (length := len(getattr(request, name))) > MAX_PROMPT_CHARACTERS:
             raise InvalidRequest(f"{name} has {length} characters; the limit is {MAX_PROMPT_CHARACTERS}")
 
 
 def _check_numbers(request: GenerateRequest, model: ModelInfo) -> None:
+    bounds = {name: option.bounds for name, option in OPTIONS.items() if option.bounds}
     weakest = 1 if model.classifier_free else 0  # diffusers would take anything less for 1
-    bounds: dict[str, tuple[float, float]] = {
-        "count": (1, MAX_COUNT),
-        "seed": (0, MAX_SEED - request.count + 1),
-        "steps": (model.min_steps, MAX_STEPS),
+    bounds |= {
+        "seed": (0, MAX_SEED - max(request.count, 1) + 1),
+        "steps": (model.min_steps, bounds["steps"][1]),
         "width": (model.size_step, model.max_side),
         "height": (model.size_step, model.max_side),
-        "guidance": (weakest, MAX_GUIDANCE),
-        "guidance_2": (weakest, MAX_GUIDANCE),
-        "flow_shift": (0.01, 1000),
+        "guidance": (weakest, bounds["guidance"][1]),
+        "guidance_2": (weakest, bounds["guidance_2"][1]),
         "max_sequence_length": (1, model.max_sequence_length),
     }
     for name, (low, high) in bounds.items():

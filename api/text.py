@@ -1,72 +1,46 @@
 """Text from a file whose encoding nobody states."""
 
-import codecs
-import io
+import logging
 import re
-from typing import TextIO
+from pathlib import Path
 
-MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # first, because it starts as UTF-16's does
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-UTF8_LETTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
-# Western text has a few accents in a word. Cyrillic, Greek and East Asian code pages have nothing else.
-NOT_WESTERN = re.compile(rb"[\x80-\xff]{5}|[\x81\x8d\x8f\x90\x9d]")
-CONTROL = re.compile("[\x00-\x08\x0e-\x1f]")
-CODE_FENCE = re.compile(r"(?<![^\r\n])```\w*(?![^\r\n])")  # copied with the text, from a chat or a README
-END_OF_FILE = "\x1a"  # DOS tools append it
+import charset_normalizer
+
+log = logging.getLogger(__name__)
+
+ENCODINGS = ["utf_8", "cp1252", "utf_32", "utf_16", "utf_16_le", "utf_16_be"]
+CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1b-\x1f]")  # but not 1a, which DOS tools end a file with
+ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
-class BadLine(ValueError):
-    def __init__(self, line: int, cause: str) -> None:
-        super().__init__(f"line {line}: {cause}")
+class NotText(ValueError):
+    pass
 
 
-def open_text(data: bytes) -> TextIO:
-    """Any line ending reads as a newline."""
-    if data.startswith(SPREADSHEETS):
-        raise ValueError("it is a spreadsheet or an archive; save it as CSV")
-    encoding = _encoding(data)
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Without byte-order marks. An encoding that had to be guessed is announced, unless it is UTF-8."""
+    data = path.read_bytes()
+    if data.startswith(ARCHIVES):
+        raise NotText("it is not text, but a spreadsheet or an archive")
     try:
-        text = data.decode(encoding).rstrip(END_OF_FILE)
+        text = data.decode(encoding or _guess(data, path))
+    except LookupError:
+        raise ValueError(f"--encoding '{encoding}' is not a text encoding, such as utf-8 or cp1251") from None
     except UnicodeDecodeError as error:
-        line = _line_after(error.object[: error.start].decode(error.encoding, "replace"))
-        raise BadLine(line, f"it is not {error.encoding.upper()}, as other lines are; save the file as UTF-8") from None
-    if found := CONTROL.search(text):
-        raise BadLine(
-            _line_after(text[: found.start()]), f"it holds the control character {found[0]!r}, so is not text"
-        )
-    text = CODE_FENCE.sub("", text.replace("\ufeff", ""))  # files that were joined have a mark in the middle
-    return io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8")  # StringIO would take four bytes a character
+        raise ValueError(f"it is not {encoding}: byte {error.start} is {data[error.start]:#04x}") from None
+    return text.replace("\ufeff", "").rstrip("\x1a")  # files that were joined have a mark in the middle
 
 
-def _encoding(data: bytes) -> str:
-    for mark, encoding in MARKS:
-        if data.startswith(mark):
-            return encoding
-    even, odd = data[0:400:2].count(0), data[1:400:2].count(0)
-    if 8 * abs(even - odd) > len(data[:400]):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if data.isascii() or (UTF8_LETTER.search(data) and not _only_looks_like_utf8(data)):
-        return "utf-8"
-    if found := NOT_WESTERN.search(data):
-        line = _line_after(data[: found.start()].decode("latin-1"))
-        raise BadLine(line, "it is neither UTF-8 nor Windows-1252; save the file as UTF-8")
-    return "cp1252"
+def _guess(data: bytes, path: Path) -> str:
+    matches = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, threshold=100, preemptive_behaviour=False)
+    if not matches:
+        raise ValueError("it is not in UTF-8, UTF-16, UTF-32 or Windows-1252. Name its encoding with --encoding")
+    best = min(matches, key=_doubt)
+    if best.encoding != "utf_8":
+        log.warning("%s is read as %s. If that is wrong, pass --encoding", path, best.encoding.replace("_", "-"))
+    return best.encoding
 
 
-def _only_looks_like_utf8(data: bytes) -> bool:
-    """In Windows-1252, a capital or ß before a closing quote happens to be a UTF-8 letter: “CAFÉ”."""
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return all(re.fullmatch(rb"[\xc4-\xdf][\x85\x92-\x94\xa0\xab\xbb]", one) for one in UTF8_LETTER.findall(data))
-    return False
-
-
-def _line_after(text: str) -> int:
-    return 1 + text.count("\n") + text.count("\r") - text.count("\r\n")
+def _doubt(match: charset_normalizer.CharsetMatch) -> tuple[bool, ...]:
+    """Short text is often valid in several encodings, and the library's own ranking takes "café" for Chinese UTF-16."""
+    return not match.bom, bool(CONTROL.search(str(match))), match.encoding != "utf_8", match.encoding != "cp1252"

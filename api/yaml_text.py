@@ -1,6 +1,5 @@
 """YAML as people save and paste it. Values stay text, for the settings' own types to read."""
 
-import json
 import re
 from typing import Any, ClassVar
 
@@ -29,12 +28,8 @@ class _Loader(yaml.SafeLoader):
         return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
 
 
-def read_yaml(data: bytes) -> Any:
+def read_yaml(text: str) -> Any:
     """Raises a ValueError that names the line."""
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
     text = re.sub(r"(?m)^```\w*\r?$", "", text.replace("\xa0", " "))
     text = re.sub(r"(?m)([:-] +)[“‘„]([^\n'“”‘’]*)[”’“](?=\s*(?:#|$))", r"\1'\2'", text)  # a word processor's quotes
     if not re.search(r"(?m)^\t* +[^\s#]", text):  # beside spaces, a tab's depth would be a guess

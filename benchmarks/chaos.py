@@ -110,7 +110,7 @@ def _exists(process: psutil.Process) -> bool:
 def main() -> None:
     from quadtone.api.config import load_config
     from quadtone.cluster.launch import check_model, launch
-    from quadtone.gateway.server import Credentials
+    from quadtone.gateway.credentials import Credentials
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=20)

@@ -36,7 +36,7 @@ from quadtone.protos.v1.api_pb2 import GenerateRequest
 from quadtone.workers.errors import NonFinite, OutOfMemory
 from quadtone.workers.memory import WillNotFit, check_fit
 from quadtone.workers.rpc.engine import stop_if_not_finite
-from quadtone.workers.stages.base import Stage
+from quadtone.workers.stages import load_stage
 from quadtone.workers.stages.state import pack, unpack
 
 STEPS, PROMPT_TOKENS = 5, 512
@@ -131,7 +131,7 @@ def _encode(setting: Setting, model: RandomModel) -> tuple[Row, Tensor]:
 
 def _denoise(setting: Setting, model: RandomModel, fields: Row, encoded: dict[str, Tensor]) -> tuple[Row, Tensor]:
     _forget(setting)
-    stage, ends = Stage(model, "denoise", Ranks(), setting.device), []
+    stage, ends = load_stage(model, "denoise", setting.device), []
     request = resolve(GenerateRequest(prompt="random", seed=0, steps=STEPS, **fields), model.info)
 
     def on_step(step: int, steps: int, finite: bool) -> None:

@@ -25,7 +25,7 @@ from quadtone.protos.v1.api_pb2 import GenerateRequest
 from quadtone.quantize.compare.render import peak_host_bytes
 from quadtone.quantize.denoiser import Recipe
 from quadtone.quantize.pipeline import quantize_pipeline
-from quadtone.workers.model import DEMO
+from quadtone.workers.folder import DEMO
 
 CASES = ((3072, 1), (512, 24))  # width, double blocks
 SMALL = ((128, 1),)

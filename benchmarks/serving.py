@@ -17,10 +17,11 @@ from typing import Any
 import psutil
 
 from quadtone.api.config import load_config
-from quadtone.api.request import STAGES, ModelInfo
+from quadtone.api.model_info import ModelInfo
+from quadtone.api.options import STAGES
 from quadtone.client import Client, Progress, RequestError, Result
 from quadtone.cluster.runtime import private_ray
-from quadtone.gateway.server import Credentials
+from quadtone.gateway.credentials import Credentials
 from quadtone.protos.v1.api_pb2 import GenerateRequest, Worker
 from quadtone.workers.rpc.engine import OnStep
 
@@ -55,10 +56,10 @@ class FixedDelay:
 def serving(fixed_delay: bool, **settings: Any) -> Iterator[Client]:
     from quadtone.cluster.deployment import Deployment
     from quadtone.cluster.launch import check_model
-    from quadtone.cluster.worker import load_stage
+    from quadtone.cluster.worker import load_engine
 
     config = load_config(port=0, device="cpu", **settings)
-    load: Any = FixedDelay if fixed_delay else partial(load_stage, config.model_options())
+    load: Any = FixedDelay if fixed_delay else partial(load_engine, config.model_options())
     sleeping = ModelInfo("fixed delay", "none", {"steps": 4, "width": 16, "height": 16}, frozenset(), 16, 1)
     with Deployment(config, sleeping if fixed_delay else check_model(config), load, Credentials()) as deployment:
         deployment.wait_ready()

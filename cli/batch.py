@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .connect import endpoint
+from .connect import ModelSource
 from .display import console, say, waiting
-from .flags import MODEL_HELP, ModelFlags, RequestFlags, ServerFlags
+from .flags import MODEL_HELP, InProcess, ModelFlags, RequestFlags, ServerFlags
 
 if TYPE_CHECKING:
     from ..api.config import Config
-    from ..api.request import ModelInfo
+    from ..api.model_info import ModelInfo
     from ..client import Client
     from ..client.batch.tasks import Task
     from ..protos.v1.api_pb2 import InfoResponse
@@ -29,22 +29,23 @@ def batch(
     model_flags: ModelFlags,
     server_flags: ServerFlags,
     model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help=MODEL_HELP)] = None,
+    in_process: InProcess = False,
 ) -> None:
     """Make a file for each row of a prompt file. Run again, it does only what is missing or has changed.
 
     Request flags apply to the rows that leave that setting empty.
     """
-    from ..api.text import BadLine
     from ..client import Client
     from ..client.batch.manifest import NAME, open_manifest
-    from ..client.batch.prompts import Problems, read_prompts
+    from ..client.batch.prompts import BadLine, Problems, read_prompts
     from ..client.batch.run import Batch, window
     from ..client.batch.tasks import pending_tasks, served_model
     from ..client.exchange import build_request
 
     defaults = request_flags.options()
     build_request("", defaults)
-    rows = read_prompts(prompts_file)
+    rows = read_prompts(prompts_file, model_flags.values.get("encoding"))
+    source = ModelSource(model, model_flags, server_flags, in_process)
 
     def check(info: "ModelInfo") -> None:
         from ..api.request import resolve
@@ -60,13 +61,13 @@ def batch(
     with ExitStack() as stack:
 
         def connect() -> tuple["Client", "InfoResponse"]:
-            server = stack.enter_context(endpoint(model, model_flags, server_flags, check))
+            server = stack.enter_context(source.connect(check))
             client = stack.enter_context(Client(server.address, server.token, server.tls_ca))
             return client, _when_ready(client)
 
         # Only a server can say what it serves. A model of our own is not loaded unless there is work for it.
-        served = connect() if server_flags.server else None
-        identity = served_model(served[1]) if served else _own_model(model_flags.to_config(model=model))
+        served = connect() if source.is_remote else None
+        identity = served_model(served[1]) if served else _own_model(source.config)
         manifest = stack.enter_context(open_manifest(out))
         tasks, failed = pending_tasks(rows, defaults, identity, manifest), list["Task"]()
         say(f"{len(rows)} rows: {len(rows) - len(tasks)} already done, {len(tasks)} to do")

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ..api.options import OPTIONS
 from .display import say
-from .flags import Json, RequestFlags, flag
+from .flags import Encoding, Json, RequestFlags, flag
 from .offline import pick_device, requests_for, task_bars
 
 if TYPE_CHECKING:
     from ..quantize.compare.report import Side
 
 REPEATABLE = ("component", "quantization", "ignore", "lora")
-# The request options that leave two results comparable.
-PER_SIDE = ("steps", "guidance", "guidance_2", "flow_shift", "negative_prompt", "max_sequence_length", "use_lora")
+PER_SIDE = [name for name, option in OPTIONS.items() if option.comparable]
 
 
 def compare(
@@ -23,6 +23,7 @@ def compare(
     request_flags: RequestFlags,
     out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="The folder to make, for the page.")],
     prompts: Annotated[Path | None, flag("Prompts, as for batch. Default: built in.", "FILE")] = None,
+    encoding: Encoding = None,
     set_a: Annotated[list[str] | None, flag("A model or request option for A, such as steps=50.", "KEY=VALUE")] = None,
     set_b: Annotated[list[str] | None, flag("The same for B, such as quantization=fp8.", "KEY=VALUE")] = None,
     min_psnr: Annotated[float | None, flag("Exit with status 1 if the mean PSNR is lower.", "DB")] = None,
@@ -39,7 +40,7 @@ def compare(
     if min_psnr is not None and not math.isfinite(min_psnr):
         raise ValueError(f"--min-psnr is {min_psnr}; it must be a number of decibels")
     sides = [_side(model_a, set_a or []), _side(model_b, set_b or [])]
-    requests = requests_for([model_a, model_b], prompts, request_flags)
+    requests = requests_for([model_a, model_b], prompts, encoding, request_flags)
     chosen = pick_device(load_config(device=device).device)
     with task_bars() as show:
         report = compare_models(sides, requests, out, chosen, min_psnr, show)

@@ -5,14 +5,18 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .display import waiting
 from .flags import ModelFlags, ServerFlags
+from .in_process import serve_in_process
 
 if TYPE_CHECKING:
-    from ..api.request import ModelInfo
+    from ..api.config import Config
+    from ..api.model_info import ModelInfo
+    from ..gateway.credentials import Credentials
 
 
 @dataclass(frozen=True)
@@ -24,46 +28,66 @@ class Endpoint:
     tls_ca: Path | None = None
 
 
-def named_server(flags: ServerFlags, config_file: Path | None = None) -> Endpoint:
+def named_server(flags: ServerFlags, config: "Config | None" = None) -> Endpoint:
     from ..protos.transport import read_token
 
-    token_file, tls_ca = flags.token_file, flags.tls_ca
-    if config_file:
-        from ..api.config import load_config
-
-        config = load_config(config_file, token_file=token_file, tls_ca=tls_ca)
-        token_file, tls_ca = config.token_file, config.tls_ca
-    if tls_ca and not tls_ca.is_file():
+    token_file = flags.values.get("token_file", config and config.token_file)
+    tls_ca = flags.values.get("tls_ca", config and config.tls_ca)
+    if tls_ca and not (tls_ca := tls_ca.expanduser()).is_file():
         raise ValueError(f"--tls-ca {tls_ca} is not a file")
-    address = flags.server or "127.0.0.1:50051"
+    address = flags.values.get("server") or "127.0.0.1:50051"
     if not address.rpartition(":")[2].isdigit() or "://" in address:
         raise ValueError(f"--server '{address}' is not HOST:PORT")
-    return Endpoint(address, read_token(token_file), tls_ca)
+    return Endpoint(address, read_token(token_file and token_file.expanduser()), tls_ca)
+
+
+@dataclass
+class ModelSource:
+    """Where a command's requests go: to `--server`, or to a model that the command loads for itself."""
+
+    model: str | None
+    model_flags: ModelFlags
+    server_flags: ServerFlags
+    in_process: bool = False
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.server_flags.values.get("server"))
+
+    @cached_property
+    def config(self) -> "Config":
+        return self.model_flags.to_config(model=self.model)
+
+    @contextmanager
+    def connect(self, check: Callable[["ModelInfo"], object]) -> Iterator[Endpoint]:
+        """`check` sees a model of our own before it loads, and raises if the command's requests do not suit it."""
+        if self.is_remote:
+            yield self._remote()
+            return
+        from ..gateway.credentials import Credentials
+
+        private = {"host": "127.0.0.1", "port": 0, "metrics_port": None, "warm_up": False}
+        config, credentials = self.config.model_copy(update=private), Credentials(secrets.token_hex(32))
+        start = serve_in_process if self.in_process else _deploy
+        # Ray relays its workers' output, and standard output is for results.
+        with redirect_stdout(sys.stderr), start(config, credentials, check) as address:
+            yield Endpoint(address, credentials.token)
+
+    def _remote(self) -> Endpoint:
+        given = ["--model"] * bool(self.model) + ["--in-process"] * self.in_process + self.model_flags.given()
+        if refused := [flag for flag in given if flag not in ("--config", "--encoding")]:
+            raise ValueError(f"{', '.join(refused)} cannot be used with --server: the server has loaded its own model")
+        return named_server(self.server_flags, self.config if "--config" in given else None)
 
 
 @contextmanager
-def endpoint(
-    model: str | None, model_flags: ModelFlags, server_flags: ServerFlags, check: Callable[["ModelInfo"], object]
-) -> Iterator[Endpoint]:
-    """`check` sees the model before Ray starts, and raises if the command's requests do not suit it."""
-    if server_flags.server:
-        if given := [flag for flag in ["--model"] * bool(model) + model_flags.given() if flag != "--config"]:
-            raise ValueError(f"{', '.join(given)} cannot be used with --server: the server has loaded its own model")
-        yield named_server(server_flags, model_flags.config)
-        return
+def _deploy(config: "Config", credentials: "Credentials", check: Callable[["ModelInfo"], object]) -> Iterator[str]:
+    with waiting("Checking the model"):
+        from ..cluster.launch import check_model, launch
 
-    private = {"host": "127.0.0.1", "port": 0, "metrics_port": None, "warm_up": False}
-    config = model_flags.to_config(model=model).model_copy(update=private)
-    # Ray relays its workers' output, and standard output is for results.
-    with redirect_stdout(sys.stderr):
-        with waiting("Checking the model"):
-            from ..cluster.launch import check_model, launch
-            from ..gateway.server import Credentials
-
-            info = check_model(config)
-        check(info)
-        credentials = Credentials(secrets.token_hex(32))
-        with launch(config, info, credentials) as deployment:
-            with waiting("Starting the workers") as show:
-                deployment.wait_ready(lambda topology: show("; ".join(topology.notices)))
-            yield Endpoint(deployment.address, credentials.token)
+        info = check_model(config)
+    check(info)
+    with launch(config, info, credentials) as deployment:
+        with waiting("Starting the workers") as show:
+            deployment.wait_ready(lambda topology: show("; ".join(topology.notices)))
+        yield deployment.address

@@ -1,14 +1,14 @@
-"""Flags that several commands share. A command takes a group of them as one dataclass argument."""
+"""Flags that several commands share, made from the option table and the config. A command takes each group whole."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 import typer
+
+from ..api.options import OPTIONS, Kind
 
 if TYPE_CHECKING:
     from ..api.config import Config
@@ -19,96 +19,129 @@ def flag(help: str, metavar: str | None = None, *names: str) -> Any:
 
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
+InProcess = Annotated[bool, flag("Run the three stages in this process, with no Ray.", None, "--in-process")]
+Encoding = Annotated[str | None, flag("Of the text files that are read, such as cp1251. Default: detected.", "NAME")]
 MODEL_HELP = "A pipeline folder, a Hugging Face id, demo (the default) or demo-dense."
+REQUEST_TYPES = {Kind.INTEGER: int, Kind.NUMBER: float, Kind.PICTURE: Path}
 
 
-@dataclass
-class ModelFlags:
-    tp: Annotated[int | None, flag("Tensor-parallel degree of the denoiser.", "N")] = None
-    encoder_tp: Annotated[int | None, flag("Tensor-parallel degree of the text encoders.", "N")] = None
-    replicas: Annotated[int | None, flag("Denoiser replicas.", "N")] = None
-    component: Annotated[
-        list[str] | None, flag("Replace one component by a folder, a file or owner/repo[/file].", "NAME=SOURCE")
-    ] = None
-    quantization: Annotated[
-        list[str] | None, flag("Quantize dense weights at load: fp8 or mxfp4.", "[COMPONENT=]METHOD")
-    ] = None
-    quantize_rest: Annotated[str | None, flag("Also quantize what a quantized checkpoint left dense.", "fp8")] = None
-    ignore: Annotated[list[str] | None, flag("Keep matching layers dense.", "PATTERN")] = None
-    activations: Annotated[str | None, flag("auto, 4, 8 or full.", "BITS")] = None
-    backend: Annotated[str | None, flag("Force a back end.", "NAME")] = None
-    lora: Annotated[
-        list[str] | None, flag("Load an adapter: for every request, or named, for requests to pick.", "[NAME=]SOURCE")
-    ] = None
-    offload: Annotated[str | None, flag("Stream blocks from host memory.", "layers")] = None
-    attention: Annotated[str | None, flag("auto or fp8.", "KIND")] = None
-    compile: Annotated[bool | None, flag("Compile the transformer's blocks.", None, "--compile")] = None
-    dtype: Annotated[str | None, flag("float32, bfloat16 or float16.", "TYPE")] = None
-    device: Annotated[str | None, flag("auto, cpu or cuda.", "KIND")] = None
-    revision: Annotated[str | None, flag("Branch, tag or commit of a Hugging Face model.", "REV")] = None
-    ray_address: Annotated[str | None, flag("Join this Ray cluster, and start none.", "HOST:PORT")] = None
-    config: Annotated[Path | None, flag("Settings in YAML. Flags win.", "FILE")] = None
+class FlagGroup:
+    """Flags that a command takes as one argument. `values` has those that were given."""
+
+    def __init__(self, **values: Any) -> None:
+        self.values = {name: value for name, value in values.items() if value not in (None, [])}
+
+    @classmethod
+    def declare(cls) -> dict[str, Any]:
+        """Each flag's annotation, as typer reads it."""
+        raise NotImplementedError
 
     def given(self) -> list[str]:
-        return [f"--{name.replace('_', '-')}" for name, value in vars(self).items() if value not in (None, [])]
+        return [_spelled(name) for name in self.values]
+
+
+class ModelFlags(FlagGroup):
+    """The settings that load a model, and the file that may give any setting."""
+
+    @classmethod
+    def declare(cls) -> dict[str, Any]:
+        file = Annotated[Path | None, flag("Settings in YAML. Flags win.", "FILE")]
+        return _setting_flags("model") | {"config": file, "encoding": Encoding}
 
     def to_config(self, **more: Any) -> "Config":
         from ..api.config import load_config
 
-        flags = dict(vars(self))
-        return load_config(flags.pop("config"), **flags, **more)
+        flags = dict(self.values)
+        return load_config(flags.pop("config", None), **flags, **more)
 
 
-@dataclass
-class RequestFlags:
-    seed: Annotated[int | None, flag("Random, and reported, when not given.", "N")] = None
-    steps: Annotated[int | None, flag("Denoising steps.", "N")] = None
-    size: Annotated[str | None, flag("Such as 1024x768.", "WxH")] = None
-    frames: Annotated[int | None, flag("Video frames.", "N")] = None
-    negative_prompt: Annotated[str | None, flag("What to steer away from.", "TEXT")] = None
-    guidance: Annotated[float | None, flag("The family's usual guidance scale.", "X")] = None
-    guidance_2: Annotated[float | None, flag("Guidance of the second expert.", "X")] = None
-    flow_shift: Annotated[float | None, flag("Shift of the noise schedule.", "X")] = None
-    max_sequence_length: Annotated[int | None, flag("Prompt tokens that are read.", "N")] = None
-    first_frame: Annotated[Path | None, flag("A picture to start the video with.", "FILE")] = None
-    last_frame: Annotated[Path | None, flag("A picture to end the video with.", "FILE")] = None
-    count: Annotated[int | None, flag("Results, from consecutive seeds.", "N")] = None
-    use_lora: Annotated[list[str] | None, flag("Apply an adapter that the server has.", "NAME[:WEIGHT]")] = None
+class ListenFlags(FlagGroup):
+    """A server's own settings."""
+
+    @classmethod
+    def declare(cls) -> dict[str, Any]:
+        return _setting_flags("server")
+
+
+class RequestFlags(FlagGroup):
+    """The request options."""
+
+    @classmethod
+    def declare(cls) -> dict[str, Any]:
+        flags: dict[str, Any] = {}
+        for name, option in OPTIONS.items():
+            if name == "width":
+                flags["size"] = Annotated[str | None, flag("Such as 1024x768.", "WxH")]
+            elif option.flag:
+                kind: Any = REQUEST_TYPES.get(option.kind, str)
+                flags[name] = _optional(list[kind] if option.repeated else kind, flag(option.help, option.kind.value))
+        return flags
 
     def options(self) -> dict[str, Any]:
         """As the client's keywords."""
         from ..client.batch.cells import parse_size
 
-        options = {name: value for name, value in vars(self).items() if value not in (None, [])}
+        options = dict(self.values)
         if "size" in options:
             options["width"], options["height"] = parse_size(options.pop("size"))
         return options
 
 
-@dataclass
-class ServerFlags:
-    server: Annotated[str | None, flag("A running `quadtone serve`.", "HOST:PORT")] = None
-    token_file: Annotated[Path | None, flag("The server's token. QUADTONE_TOKEN also gives it.", "FILE")] = None
-    tls_ca: Annotated[Path | None, flag("Use TLS, and trust this certificate.", "FILE")] = None
+class ServerFlags(FlagGroup):
+    """How a command reaches a running server."""
+
+    @classmethod
+    def declare(cls) -> dict[str, Any]:
+        return {
+            "server": Annotated[str | None, flag("A running `quadtone serve`.", "HOST:PORT")],
+            "token_file": Annotated[Path | None, flag("The server's token. QUADTONE_TOKEN also gives it.", "FILE")],
+            "tls_ca": Annotated[Path | None, flag("Use TLS, and trust this certificate.", "FILE")],
+        }
+
+
+def _spelled(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _optional(kind: Any, option: Any) -> Any:
+    return Annotated[kind | None, option]
+
+
+def _setting_flags(group: str) -> dict[str, Any]:
+    from ..api.config import flagged_settings
+
+    flags = {}
+    for name, (declared, annotation) in flagged_settings().items():
+        if declared.group == group:
+            kind = _flag_type(annotation)
+            names = [_spelled(name)] if kind is bool else []  # typer would add a --no- form
+            flags[name] = _optional(kind, flag(declared.help, declared.metavar, *names))
+    return flags
+
+
+def _flag_type(annotation: Any) -> Any:
+    """What the command line parses a setting as. The config then checks it."""
+    if get_origin(annotation) in (dict, tuple):
+        return list[str]
+    if annotation in (bool, int, float, Path):
+        return annotation
+    return _flag_type(inner[0]) if (inner := get_args(annotation)) else str
 
 
 def flatten(command: Callable[..., None]) -> Callable[..., None]:
-    """The command as typer wants it: with each dataclass argument spread into its fields."""
-    groups: dict[str, Any] = {}
+    """The command as typer wants it: with each group spread into its flags."""
+    groups: dict[str, tuple[type[FlagGroup], dict[str, Any]]] = {}
     parameters: list[inspect.Parameter] = []
     for parameter in inspect.signature(command).parameters.values():
-        if dataclasses.is_dataclass(parameter.annotation):
-            groups[parameter.name] = parameter.annotation
-            parameters += inspect.signature(groups[parameter.name]).parameters.values()
+        if inspect.isclass(group := parameter.annotation) and issubclass(group, FlagGroup):
+            groups[parameter.name] = group, (declared := group.declare())
+            parameters += (parameter.replace(name=name, annotation=one, default=None) for name, one in declared.items())
         else:
             parameters.append(parameter)
 
     @functools.wraps(command)
     def flat(**values: Any) -> None:
-        gathered = {
-            name: group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
-            for name, group in groups.items()
-        }
+        gathered = {key: group(**{name: values.pop(name) for name in names}) for key, (group, names) in groups.items()}
         command(**values, **gathered)
 
     return with_parameters(flat, parameters)

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .connect import endpoint
+from .connect import ModelSource
 from .display import progress_bars, say, workers_json
-from .flags import MODEL_HELP, Json, ModelFlags, RequestFlags, ServerFlags
+from .flags import MODEL_HELP, InProcess, Json, ModelFlags, RequestFlags, ServerFlags
 
 if TYPE_CHECKING:
-    from ..api.request import ModelInfo
+    from ..api.model_info import ModelInfo
 
 
 def generate(
@@ -23,6 +23,7 @@ def generate(
         typer.Option("--output", "-o", metavar="FILE", help=".png, .jpg, .webp, .mp4 or .safetensors. Default: out.*"),
     ] = None,
     model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help=MODEL_HELP)] = None,
+    in_process: InProcess = False,
     as_json: Json = False,
 ) -> None:
     """Make a picture or a video, with a running server or with workers started for the purpose."""
@@ -42,7 +43,7 @@ def generate(
         resolve(request, info)
 
     with (
-        endpoint(model, model_flags, server_flags, check) as server,
+        ModelSource(model, model_flags, server_flags, in_process).connect(check) as server,
         Client(server.address, server.token, server.tls_ca) as client,
     ):
         with progress_bars(request.count) as show:

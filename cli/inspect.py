@@ -27,7 +27,7 @@ def inspect(
     if config.device == "cuda" and target.kind == "cpu":
         raise ValueError("torch finds no GPU here to choose back ends for; --dtype bfloat16 gives a GPU's sizes")
     loaded = Model(config.model_options(), target.kind)
-    stages = preflight(loaded, config.degrees, target)
+    stages = preflight(loaded, config.meshes, target)
     plans: dict[str, tuple[str, Plan]] = {}
     for stage, models in reversed(stages.items()):
         for name, plan in reversed(models.items()):

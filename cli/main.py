@@ -1,6 +1,7 @@
 """The `quadtone` command. Commands import what is heavy inside themselves, so that help is quick."""
 
 import functools
+import importlib.metadata
 import inspect
 import logging
 import os
@@ -8,35 +9,36 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from ..api.logs import configure_logs
-from . import inspect as inspect_command
-from .batch import batch
-from .compare import compare
 from .display import say
-from .doctor import doctor
 from .flags import flatten, with_parameters
-from .generate import generate
-from .quantize import quantize
-from .serve import serve
 from .signals import Terminated, raise_on_termination
-from .status import status
 
-COMMANDS: list[Callable[..., None]] = [
-    generate,
-    serve,
-    status,
-    doctor,
-    batch,
-    quantize,
-    compare,
-    inspect_command.inspect,
-]
+# Each is a function in the module of the same name.
+COMMANDS = ("generate", "serve", "status", "doctor", "batch", "quantize", "compare", "inspect")
 BAD_INPUT, FAILED, INTERRUPTED, TERMINATED = 2, 1, 130, 143
 
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show logs, and a traceback on failure.")]
 
+
+class Commands(TyperGroup):
+    """Builds only the command that is run, so that none waits for another's flags."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        for name in [cmd_name] if cmd_name in COMMANDS else COMMANDS:  # a mistyped name is compared with them all
+            single = typer.Typer(add_completion=False, rich_markup_mode=None)
+            single.command()(_guarded(flatten(getattr(importlib.import_module(f".{name}", __package__), name))))
+            self.commands[name] = typer.main.get_command(single)
+        return self.commands.get(cmd_name)
+
+
 app = typer.Typer(
+    cls=Commands,
     help="Run quantized diffusion models (SVDQuant W4A4, FP8) across GPUs.",
     no_args_is_help=True,
     add_completion=False,
@@ -46,8 +48,17 @@ app = typer.Typer(
 )
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"quadtone {importlib.metadata.version('quadtone')}")
+        raise typer.Exit
+
+
+Version = Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")]
+
+
 @app.callback()
-def _before(context: typer.Context, verbose: Verbose = False) -> None:
+def _before(context: typer.Context, verbose: Verbose = False, version: Version = False) -> None:
     context.obj = verbose
 
 
@@ -86,10 +97,6 @@ def _is_bad_input(error: Exception) -> bool:
     if isinstance(error, RequestError):
         return error.code().name in ("INVALID_ARGUMENT", "UNAUTHENTICATED")
     return isinstance(error, ValueError)
-
-
-for _command in COMMANDS:
-    app.command()(_guarded(flatten(_command)))
 
 
 def main() -> None:

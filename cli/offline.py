@@ -25,17 +25,19 @@ def pick_device(kind: str) -> "torch.device":
     return device
 
 
-def requests_for(models: list[str], prompts: Path | None, flags: RequestFlags) -> list["GenerateRequest"]:
+def requests_for(
+    models: list[str], prompts: Path | None, encoding: str | None, flags: RequestFlags
+) -> list["GenerateRequest"]:
     """One for each prompt; a file's own columns win over the flags. Seeds count up from --seed, or from 0."""
     from ..client.batch.prompts import Row, read_prompts
     from ..client.exchange import build_request
     from ..demo import shapes
     from ..quantize.prompts import BUILT_IN
-    from ..workers.model import BUNDLED
+    from ..workers.folder import BUNDLED
 
     own = shapes.prompts() if BUNDLED.keys() & models else BUILT_IN  # the demo knows no other words
-    rows = read_prompts(prompts) if prompts else [Row(0, text) for text in own]
-    requests, seed = [], flags.seed or 0
+    rows = read_prompts(prompts, encoding) if prompts else [Row(0, text) for text in own]
+    requests, seed = [], flags.values.get("seed", 0)
     for row in rows:
         requests.append(build_request(row.prompt, flags.options() | {"seed": seed} | row.options))
         seed += requests[-1].count or 1

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from .display import say
-from .flags import RequestFlags, flag
+from .flags import Encoding, RequestFlags, flag
 from .offline import pick_device, requests_for, task_bars
 
 
@@ -19,6 +19,7 @@ def quantize(
     rank: Annotated[int | None, flag("Of SVDQuant's low-rank branch. Default: 32.", "N")] = None,
     fast: Annotated[bool, flag("No calibration, so no smoothing and no GPTQ.", None, "--fast")] = False,
     prompts: Annotated[Path | None, flag("Calibration prompts, as for batch. Default: built in.", "FILE")] = None,
+    encoding: Encoding = None,
     ignore: Annotated[list[str] | None, flag("Keep matching layers dense.", "PATTERN")] = None,
     component: Annotated[list[str] | None, flag("Replace one component first.", "NAME=SOURCE")] = None,
     dtype: Annotated[str | None, flag("To calibrate in: float32, bfloat16 or float16.", "TYPE")] = None,
@@ -39,7 +40,7 @@ def quantize(
         raise ValueError("--rank does not apply to fp8, which has no low-rank branch")
     if not recipe.calibrated and (prompts or request_flags.options()):
         raise ValueError("--prompts and the request options shape calibration, which fp8 and --fast do without")
-    requests = requests_for([model], prompts, request_flags)
+    requests = requests_for([model], prompts, encoding, request_flags)
     with task_bars() as show:
         tables = quantize_pipeline(config.model_options(), recipe, requests, output, pick_device(config.device), show)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import grpc
 
+from ..api.options import OPTIONS, PICTURES
 from ..protos.transport import MAX_REQUEST_BYTES
 from ..protos.v1 import api_pb2
 from ..protos.wire import Assembler, WireError
@@ -56,14 +57,14 @@ OnProgress = Callable[[Progress], object]
 def build_request(prompt: str, options: Mapping[str, Any]) -> api_pb2.GenerateRequest:
     request = api_pb2.GenerateRequest()
     for name, value in {"prompt": prompt, **options}.items():
-        if name not in request.DESCRIPTOR.fields_by_name:
-            raise TypeError(f"unknown option '{name}'; choose from {', '.join(request.DESCRIPTOR.fields_by_name)}")
-        if name in ("first_frame", "last_frame") and isinstance(value, str | os.PathLike):
+        if name not in OPTIONS:
+            raise TypeError(f"unknown option '{name}'; choose from {', '.join(OPTIONS)}")
+        if name in PICTURES and isinstance(value, str | os.PathLike):
             try:
                 value = Path(value).read_bytes()
             except OSError as error:
                 raise ValueError(f"{name}: cannot read {value}: {error.strerror}") from None
-        elif name == "use_lora" and isinstance(value, str):
+        elif OPTIONS[name].repeated and isinstance(value, str):
             value = [value]
         elif name == "use_lora" and isinstance(value, Mapping):
             value = [f"{adapter}:{weight}" for adapter, weight in value.items()]

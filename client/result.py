@@ -2,9 +2,10 @@
 
 import io
 import os
-import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from ..api.files import whole_file
 
 # The format to ask the server for, by file extension. A PNG is lossless, so the client makes the rest from it.
 FORMATS = {".png": "png", ".jpg": "png", ".jpeg": "png", ".webp": "png", ".mp4": "mp4", ".safetensors": "safetensors"}
@@ -21,17 +22,6 @@ def numbered(path: Path, count: int) -> list[Path]:
     return [path] if count == 1 else [path.with_stem(f"{path.stem}-{index}") for index in range(count)]
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """A reader sees the old file or the whole new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{secrets.token_hex(6)}.partial")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 @dataclass(frozen=True)
 class Output:
     data: bytes = field(repr=False)  # the contents of a file
@@ -43,7 +33,9 @@ class Output:
     def save(self, path: str | os.PathLike[str]) -> Path:
         """The extension chooses the kind of file."""
         path = Path(path)
-        write_atomically(path, self._convert(path))
+        data = self._convert(path)
+        with whole_file(path) as unfinished:
+            unfinished.write_bytes(data)
         return path
 
     def _convert(self, path: Path) -> bytes:

@@ -4,20 +4,17 @@ import ray
 
 from ..api.config import Config
 from .placement import Layout, PlacementError, Resources, lay_out, shortfall
+from .ray_private import autoscaler_ceiling, free_resources
 
 
 def node_sizes() -> list[Resources]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def free_resources() -> list[Resources]:
-    return list(ray._private.state.available_resources_per_node().values())
-
-
 def place(config: Config) -> Layout:
     """The layout for this cluster. One that cannot fit is an error, unless nodes may yet come."""
     free = free_resources()
-    ceiling = ray._private.state.state.get_max_resources_from_cluster_config() or {}
+    ceiling = autoscaler_ceiling()
     present = sum(node.get("GPU", 0) for node in node_sizes())
     gpus: float | None = None
     if config.device == "cuda" or (config.device == "auto" and (present or ceiling.get("GPU"))):

@@ -16,8 +16,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from ..api.config import Config
 from ..api.logs import configure_logs
 from ..gateway.topology import Replica, StartFailure, Topology
-from .capacity import free_resources, node_sizes
+from .capacity import node_sizes
 from .placement import Layout, Placed, shortfall, strategy
+from .ray_private import free_resources
 from .worker import LoadEngine, RankActor, WorkerSpec
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,8 @@ LONGEST_BACKOFF = 30
 
 @dataclass(frozen=True)
 class Blueprint:
+    """All that a controller needs to start the workers. A replacement is given the same one."""
+
     name: str  # unique in the cluster
     config: Config
     layout: Layout
@@ -49,7 +52,10 @@ class GroupFault(Exception):
 
 
 class Controller:
-    """Workers die with it, so nothing is left when it is killed. Its successor finds the placement groups by name."""
+    """Keeps every replica running.
+
+    Workers die with it, so nothing is left when it is killed. Its successor finds the placement groups by name.
+    """
 
     def __init__(self, blueprint: Blueprint) -> None:
         configure_logs(blueprint.log_level)
@@ -119,9 +125,7 @@ class Controller:
     def _spawn(self, placed: Placed, rank: int, group: PlacementGroup) -> Any:
         blueprint, threads = self._blueprint, int(placed.cpus) or None
         device = "cuda:0" if placed.gpu_share else "cpu"
-        spec = WorkerSpec(
-            placed.stage, placed.replica, rank, len(placed.bundles), device, threads, placed.gpu_share < 1
-        )
+        spec = WorkerSpec(placed.stage, placed.replica, rank, placed.mesh, device, threads, placed.gpu_share < 1)
         actor: Any = ray.remote(RankActor)
         return actor.options(
             num_cpus=placed.cpus,

@@ -15,8 +15,9 @@ from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayActorError, Ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..api.config import Config
-from ..api.request import ModelInfo
-from ..gateway.server import Credentials, GatewayServer
+from ..api.model_info import ModelInfo
+from ..gateway.credentials import Credentials
+from ..gateway.server import GatewayServer
 from ..gateway.topology import Readiness, Topology
 from ..protos.transport import address
 from .capacity import place

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..api.config import Config, ConfigError
-from ..api.request import ModelInfo
-from ..gateway.server import Credentials
+from ..api.model_info import ModelInfo
+from ..gateway.credentials import Credentials
 from ..kernels.backend import Target
 from ..kernels.linear.choose import check_names
 from ..loader.files import hub
@@ -39,7 +39,7 @@ def check_model(config: Config) -> ModelInfo:
     elif gpus:
         target = Target.of(default_device())
     model = Model(options, target.kind)
-    plans = preflight(model, config.degrees, target)
+    plans = preflight(model, config.meshes, target)
     if gpus:
         # The whole card, because asking what is free would leave a CUDA context on it.
         size = max(torch.cuda.get_device_properties(index).total_memory for index in range(gpus))
@@ -74,9 +74,9 @@ def launch(config: Config, model: ModelInfo, credentials: Credentials) -> Iterat
     with connection:
         # Only now: Ray reads some of its settings when it is first imported.
         from .deployment import Deployment
-        from .worker import load_stage
+        from .worker import load_engine
 
-        load = partial(load_stage, config.model_options(), pins=dict(hub.seen))
+        load = partial(load_engine, config.model_options(), pins=dict(hub.seen))
         with Deployment(config, model, load, credentials) as deployment:
             yield deployment
 

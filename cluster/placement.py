@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..api.config import Stages
+from ..api.mesh import Mesh
 
 Resources = Mapping[str, float]
 
@@ -28,6 +29,7 @@ class Placed:
     replica: int
     group: int
     bundles: tuple[int, ...]
+    mesh: Mesh
     cpus: float
     gpu_share: float  # 0 on a CPU
 
@@ -37,6 +39,8 @@ class Placed:
 
 @dataclass
 class Layout:
+    """The resources to reserve, and which of them each replica takes."""
+
     groups: list[list[dict[str, float]]] = field(default_factory=list)  # the bundles of each placement group
     replicas: list[Placed] = field(default_factory=list)
 
@@ -70,8 +74,8 @@ def shortfall(layout: Layout, nodes: Sequence[Resources]) -> str | None:
         node = next((node for node in free if _holds(node, [bundle])), None)
         if node is None:
             have = {name: sum(node.get(name, 0) for node in nodes) for name in ("GPU", "CPU")}
-            counts = {(one.stage, len(one.bundles)): one.replica + 1 for one in layout.replicas}
-            wanted = ", ".join(f"{stage} {count} × TP {tp}" for (stage, tp), count in counts.items())
+            counts = {(one.stage, one.mesh): one.replica + 1 for one in layout.replicas}
+            wanted = ", ".join(f"{stage} {count} × {mesh}" for (stage, mesh), count in counts.items())
             return (
                 f"this deployment ({wanted}) needs {layout.total('GPU'):g} GPUs and {layout.total('CPU'):g} CPUs; "
                 f"{have['GPU']:g} GPUs and {have['CPU']:g} CPUs are free, on {len(nodes)} nodes"
@@ -109,19 +113,19 @@ def _default_shares(stages: Stages) -> Iterator[dict[str, float]]:
 def _pack(stages: Stages, shares: Mapping[str, float]) -> Layout:
     """Widest first, each on the emptiest GPUs: a share books no memory, so crowding one card would fill it."""
     layout, room = Layout(), list[list[float]]()
-    for name, stage in sorted(stages.items(), key=lambda item: (-item[1].tp, -shares[item[0]])):
-        share, cpus = shares[name], stage.cpus or TOKEN_CPU
+    for name, stage in sorted(stages.items(), key=lambda item: (-item[1].mesh.size, -shares[item[0]])):
+        share, cpus, size = shares[name], stage.cpus or TOKEN_CPU, stage.mesh.size
         for replica in range(stage.replicas):
             fitting = ([i for i, left in enumerate(group) if share and left >= share - 1e-6] for group in room)
-            options = [(i, b) for i, b in enumerate(fitting) if len(b) >= stage.tp]
+            options = [(i, b) for i, b in enumerate(fitting) if len(b) >= size]
             index, bundles = max(options, key=lambda option: max(room[option[0]]), default=(len(room), []))
             if not bundles:
-                room.append([1.0] * stage.tp)
-                layout.groups.append([{"CPU": 0.0, "GPU": 1.0} if share else {"CPU": 0.0} for _ in range(stage.tp)])
-                bundles = list(range(stage.tp))
-            bundles = sorted(bundles, key=lambda i: -room[index][i])[: stage.tp]
+                room.append([1.0] * size)
+                layout.groups.append([{"CPU": 0.0, "GPU": 1.0} if share else {"CPU": 0.0} for _ in range(size)])
+                bundles = list(range(size))
+            bundles = sorted(bundles, key=lambda i: -room[index][i])[:size]
             for bundle in bundles:
                 room[index][bundle] -= share
                 layout.groups[index][bundle]["CPU"] = round(layout.groups[index][bundle]["CPU"] + cpus, 4)
-            layout.replicas.append(Placed(name, replica, index, tuple(bundles), cpus, share))
+            layout.replicas.append(Placed(name, replica, index, tuple(bundles), stage.mesh, cpus, share))
     return layout

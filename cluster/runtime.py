@@ -53,8 +53,9 @@ def private_ray(cpus: int, gpus: int = 0, show_logs: bool = False) -> Iterator[N
         settings = private_environment(Path(scratch))
         with _environment({key: value for key, value in settings.items() if key != "HOME"}):
             ray = _import_ray()
-            # Read when Ray is first imported, which may have been earlier.
-            ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+            from .ray_private import keep_to_loopback
+
+            keep_to_loopback()
             try:
                 with _environment({"HOME": scratch}), _own_sigterm_handler():
                     ray.init(
@@ -91,8 +92,9 @@ def _import_ray() -> Any:
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # log lines that differ only in a request id are not repeats
     import ray
 
-    # Otherwise a stray call after shutdown would start a Ray with the default settings.
-    ray._private.auto_init_hook.enable_auto_connect = False
+    from .ray_private import never_start_by_itself
+
+    never_start_by_itself()
     return ray
 
 

@@ -1,7 +1,6 @@
 """The Ray actor around one rank. torch is imported only once it loads, so the controller can import this cheaply."""
 
 import asyncio
-import gc
 import logging
 import os
 from collections.abc import Callable
@@ -14,57 +13,60 @@ import psutil
 import ray
 
 from ..api.logs import configure_logs
+from ..api.mesh import Mesh
 from ..api.model_options import ModelOptions
 from ..gateway.topology import StartFailure
 from ..protos.transport import is_loopback
 from ..protos.v1.api_pb2 import Worker
+from ..workers.imports import long_lived_imports
 from ..workers.rpc.engine import Engine
 from ..workers.rpc.runner import Runner
 from ..workers.rpc.server import StageServer
 
 if TYPE_CHECKING:
     from ..loader.files.hub import Pins
-    from ..workers.parallel.group import Group, Rendezvous
+    from ..workers.parallel.group import Rendezvous, ReplicaGroup
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class WorkerSpec:
+    """Which rank of which replica a worker is, and what it runs on."""
+
     stage: str
     replica: int
     rank: int
-    size: int
+    mesh: Mesh
     device: str
     threads: int | None
     shares_device: bool
 
 
-LoadEngine = Callable[[WorkerSpec, "Group | None"], Engine]
+LoadEngine = Callable[[WorkerSpec, "ReplicaGroup | None"], Engine]
 
 
-def load_stage(options: ModelOptions, spec: WorkerSpec, group: "Group | None", pins: "Pins | None" = None) -> Engine:
-    # These imports make many objects that last for ever. Scanning them slows the start, and later stalls steps.
-    gc.disable()
-    import diffusers
-    import torch
+def load_engine(
+    options: ModelOptions, spec: WorkerSpec, group: "ReplicaGroup | None", pins: "Pins | None" = None
+) -> Engine:
+    with long_lived_imports():
+        import diffusers
+        import torch
 
-    from ..loader.files import hub
-    from ..loader.shard import Ranks
-    from ..workers.model import Model
-    from ..workers.stages.base import Stage
+        from ..loader.files import hub
+        from ..workers.model import Model
+        from ..workers.parallel.mesh import MeshGroups
+        from ..workers.stages import load_stage
 
-    gc.freeze()
-    gc.enable()
     hub.pinned.update(pins or {})
     diffusers.utils.logging.set_verbosity(logging.CRITICAL)  # its warnings quote prompts
     if spec.device != "cpu" and not torch.cuda.is_available():
         raise ValueError(
             "this worker was placed on a GPU that torch cannot use. Check the driver, or pass --device cpu"
         )
-    torch.set_num_threads(spec.threads or max(1, _cores() // spec.size))
-    device = torch.device(spec.device)
-    return Stage(Model(options, device.type), spec.stage, group.ranks if group else Ranks(), device, spec.shares_device)
+    torch.set_num_threads(spec.threads or max(1, _cores() // spec.mesh.size))
+    device, axes = torch.device(spec.device), group.axes if group else MeshGroups()
+    return load_stage(Model(options, device.type), spec.stage, device, axes, spec.shares_device)
 
 
 def _cores() -> int:
@@ -84,6 +86,8 @@ def _use_interface_of(host: str) -> None:
 
 
 class RankActor:
+    """The process of one rank: it loads a stage, runs it, and answers the controller's checks."""
+
     def __init__(self, spec: WorkerSpec, load: LoadEngine, secret: str, stall_timeout: float, log_level: int) -> None:
         configure_logs(log_level)
         self._spec, self._load, self._secret, self._stall_timeout = spec, load, secret, stall_timeout
@@ -106,7 +110,7 @@ class RankActor:
         def listen() -> "Rendezvous":
             from ..workers.parallel.group import open_store
 
-            self._store, rendezvous = open_store(self._host, self._spec.size, folder)
+            self._store, rendezvous = open_store(self._host, self._spec.mesh.size, folder)
             return rendezvous
 
         return await asyncio.wrap_future(self._thread.submit(listen))
@@ -138,8 +142,8 @@ class RankActor:
     def _build(self, rendezvous: "Rendezvous | None") -> Runner:
         spec, group = self._spec, None
         if rendezvous:
-            from ..workers.parallel.group import Group, find_store
+            from ..workers.parallel.group import ReplicaGroup, find_store
 
-            store = self._store or find_store(rendezvous, spec.size)
-            group = Group(store, spec.rank, spec.size, spec.device != "cpu", self._stall_timeout)
+            store = self._store or find_store(rendezvous, spec.mesh.size)
+            group = ReplicaGroup(store, spec.rank, spec.mesh, spec.device != "cpu", self._stall_timeout)
         return Runner(spec.stage, self._load(spec, group), group)

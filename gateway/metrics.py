@@ -1,15 +1,13 @@
-"""Prometheus metrics, and the HTTP port that serves them."""
+"""Prometheus metrics."""
 
-import socket
-import threading
 from collections.abc import Callable, Iterable
-from socketserver import TCPServer, ThreadingMixIn
 from typing import Any
-from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, make_wsgi_app
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, make_asgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+from starlette.responses import Response
+from starlette.routing import Route, Router
 
 from .topology import Topology
 
@@ -17,6 +15,8 @@ BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 6
 
 
 class Metrics(Collector):
+    """One gateway's counters, and the gauges that it reads from the latest topology."""
+
     def __init__(self) -> None:
         self.topology = Topology()
         self.registry = CollectorRegistry()
@@ -44,35 +44,7 @@ class Metrics(Collector):
             restarts.add_metric([part], count)
         return memory, restarts
 
-    def serve(self, host: str, port: int, is_ready: Callable[[], bool]) -> WSGIServer:
-        """/metrics, and /ready for probes that cannot speak TLS."""
-        metrics = make_wsgi_app(self.registry)
-
-        def application(environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
-            if environ["PATH_INFO"] != "/ready":
-                return metrics(environ, start_response)
-            start_response("200 OK" if is_ready() else "503 Service Unavailable", [("Content-Length", "0")])
-            return []
-
-        server = make_server(host, port, application, _Server6 if ":" in host else _Server, _Quiet)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        return server
-
-
-class _Server(ThreadingMixIn, WSGIServer):
-    daemon_threads = True
-
-    def server_bind(self) -> None:
-        # The base class asks DNS for this host's name.
-        TCPServer.server_bind(self)
-        self.server_name, self.server_port = str(self.server_address[0]), self.server_address[1]
-        self.setup_environ()
-
-
-class _Server6(_Server):
-    address_family = socket.AF_INET6
-
-
-class _Quiet(WSGIRequestHandler):
-    def log_message(self, format: str, *args: Any) -> None:
-        pass
+    def app(self, is_ready: Callable[[], bool]) -> Router:
+        """The metrics, and /ready for probes that cannot speak TLS."""
+        ready = Route("/ready", lambda request: Response(status_code=200 if is_ready() else 503))
+        return Router([ready], default=make_asgi_app(self.registry))

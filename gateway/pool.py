@@ -10,6 +10,8 @@ OnPosition = Callable[[int], None]
 
 
 class Pool(Generic[T]):
+    """Members that are free, and the line of those who wait for one."""
+
     def __init__(self, members: Iterable[T] = ()) -> None:
         self._free = deque(members)
         self.members = set(self._free)

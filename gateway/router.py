@@ -9,14 +9,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import grpc
-from grpc import StatusCode
 
-from ..api.request import STAGES
+from ..api.errors import GaveUp, ResultLost, ServiceError, Unavailable, error_named
+from ..api.options import STAGES
 from ..protos.internal.stage_pb2 import RunRequest
 from ..protos.link import StageLink
 from ..protos.v1.api_pb2 import GenerateRequest, Progress
 from ..protos.wire import WireError
-from ..workers.rpc.runner import SOURCE_LOST, Failure
 from .metrics import Metrics
 from .pool import Pool
 from .topology import Readiness, Topology
@@ -48,6 +47,8 @@ class Held:
 
 
 class Router:
+    """Knows the replicas that are serving, warms up new ones, and runs outputs through them."""
+
     def __init__(self, secret: str, max_tries: int, warm_up: GenerateRequest | None, metrics: Metrics) -> None:
         self._secret, self._max_tries, self._warm_up, self._metrics = secret, max_tries, warm_up, metrics
         self.topology = Topology()
@@ -64,15 +65,15 @@ class Router:
         warm = sum(len(pool.members) for pool in self._pools.values())
         return Readiness(self.ready, warm, next(iter(self._cold.values()), None))
 
-    def obstacles(self) -> dict[str, Failure]:
+    def obstacles(self) -> dict[str, ServiceError]:
         """For each stage that has no replica serving, and none on its way, the reason."""
-        found = {}
+        found: dict[str, ServiceError] = {}
         for stage in STAGES:
             reasons = [self._cold.get(one.address) for one in self.topology.replicas if one.stage == stage]
             if failure := self.topology.failures.get(stage):
                 reasons.append(failure.message)
             if reasons and all(reasons):
-                found[stage] = Failure(StatusCode.UNAVAILABLE, str(reasons[0]))
+                found[stage] = Unavailable(str(reasons[0]))
         return found
 
     async def update(self, topology: Topology) -> None:
@@ -91,12 +92,10 @@ class Router:
         for _ in range(MOST_LOST_RESULTS):
             try:
                 return await self._through(task, pools or self._pools)
-            except Failure as failure:
-                if failure.code != SOURCE_LOST:
-                    raise
-                reason = failure.message
+            except ResultLost as failure:
+                reason = str(failure)
                 log.warning("%s: starting again: %s", task.name, reason)
-        raise Failure(StatusCode.ABORTED, f"gave up after losing {MOST_LOST_RESULTS} results between stages: {reason}")
+        raise GaveUp(f"gave up after losing {MOST_LOST_RESULTS} results between stages: {reason}")
 
     async def _live(self, stage: str, address: str) -> None:
         """A replica's whole time with this gateway: it is warmed up, serves, and is cancelled when it is gone."""
@@ -108,8 +107,8 @@ class Router:
                     await self.run(OutputTask("warm-up", self._warm_up), earlier | {stage: Pool([link])})
                     self._cold.pop(address, None)
                     break
-                except Failure as failure:
-                    self._cold[address] = f"warming up failed: {failure.message}"
+                except ServiceError as failure:
+                    self._cold[address] = f"warming up failed: {failure}"
                     log.error("%s", self._cold[address])
                     await asyncio.sleep(5 * BENCH)
             self._pools[stage].add(link)
@@ -129,7 +128,7 @@ class Router:
             assert held is not None
             return await held.link.fetch(held.key)
         except (ConnectionError, WireError) as error:
-            raise Failure(SOURCE_LOST, f"the result could not be fetched: {error}") from None
+            raise ResultLost(f"the result could not be fetched: {error}") from None
         finally:
             if held:
                 held.call.cancel()
@@ -146,15 +145,13 @@ class Router:
                 task.timings[stage] = time.monotonic() - began
                 self._metrics.latency.labels(stage).observe(task.timings[stage])
                 return held
-            except Failure as failure:
-                if failure.code != StatusCode.UNAVAILABLE:
-                    raise
+            except Unavailable as failure:
                 again, rest = True, BENCH
-                log.warning("%s: lost a %s worker: %s", task.name, stage, failure.message)
+                log.warning("%s: lost a %s worker: %s", task.name, stage, failure)
                 if task.workers_lost >= self._max_tries:
-                    cause = self.topology.last_faults.get(stage, failure.message)
+                    cause = self.topology.last_faults.get(stage, failure)
                     message = f"gave up after losing a worker {task.workers_lost} times, the last in {stage}: {cause}"
-                    raise Failure(StatusCode.ABORTED, message) from None
+                    raise GaveUp(message) from None
             finally:
                 self._metrics.busy.labels(stage).inc(time.monotonic() - began)
                 if rest:
@@ -170,8 +167,8 @@ class Router:
         try:
             call = link.run(request)
             while not (event := await link.next_event(call)).done:
-                if event.failure_code:
-                    raise Failure(StatusCode[event.failure_code], event.failure)
+                if event.failure_kind:
+                    raise error_named(event.failure_kind, event.failure)
                 now = time.monotonic()
                 if last_step is not None:
                     self._metrics.steps.inc()
@@ -182,11 +179,8 @@ class Router:
         except BaseException as error:
             if call:
                 call.cancel()
-            lost = isinstance(error, ConnectionError) or (
-                isinstance(error, Failure) and error.code == StatusCode.UNAVAILABLE
-            )
-            if not lost:
+            if not isinstance(error, ConnectionError | Unavailable):
                 raise
             # Only a worker that had begun this task can have been killed by it.
             task.workers_lost += last_step is not None
-            raise Failure(StatusCode.UNAVAILABLE, str(error)) from None
+            raise Unavailable(str(error)) from None

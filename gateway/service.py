@@ -1,23 +1,23 @@
-"""The public gRPC service: it validates, queues and streams. It holds no model and imports no torch."""
+"""The service that every transport calls. It holds no model, and knows nothing of how a caller reached it."""
 
 import asyncio
 import logging
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
 from importlib.metadata import version
-from typing import Any
-
-from grpc import StatusCode
 
 from ..api.config import Config
-from ..api.request import STAGES, InvalidRequest, ModelInfo, resolve, single
+from ..api.errors import QueueFull, ServiceError, Unavailable
+from ..api.events import Event, Finished
+from ..api.model_info import ModelInfo
+from ..api.options import STAGES
+from ..api.request import resolve, single
 from ..protos.transport import QUEUE_FULL
-from ..protos.v1.api_pb2 import GenerateRequest, GenerateResponse, InfoRequest, InfoResponse, Output, Progress
-from ..protos.v1.api_pb2_grpc import QuadtoneServiceServicer
-from ..protos.wire import checksum, chunks
-from ..workers.rpc.runner import Failure
+from ..protos.v1.api_pb2 import GenerateRequest, InfoResponse, Output, Progress
+from ..protos.wire import checksum
 from .metrics import Metrics
 from .pool import Pool
 from .router import OutputTask, Router
@@ -25,7 +25,9 @@ from .router import OutputTask, Router
 log = logging.getLogger(__name__)
 
 
-class Gateway(QuadtoneServiceServicer):
+class Service:
+    """Checks and queues requests, and yields their events. It fails only with the errors of `api/errors.py`."""
+
     def __init__(self, config: Config, model: ModelInfo, secret: str) -> None:
         self._config, self._model, self._version = config, model, version("quadtone")
         self.metrics = Metrics()
@@ -35,6 +37,7 @@ class Gateway(QuadtoneServiceServicer):
         self._slots = Pool(range(self._width))
         self._requests, self.draining, self.idle = 0, False, asyncio.Event()
         self.idle.set()
+        self.metrics.ready.set_function(lambda: self.ready)
         self.metrics.queue_depth.set_function(lambda: self._slots.waiting)
         self.metrics.running.set_function(lambda: self._slots.in_use)
 
@@ -42,7 +45,7 @@ class Gateway(QuadtoneServiceServicer):
     def ready(self) -> bool:
         return self.router.ready and not self.draining
 
-    async def Info(self, request: InfoRequest, context: Any) -> InfoResponse:
+    def info(self) -> InfoResponse:
         topology = self.router.topology
         workers = (worker for replica in topology.replicas for worker in replica.workers)
         failures = [*(failure.message for failure in topology.failures.values()), self.router.readiness.failure]
@@ -60,37 +63,35 @@ class Gateway(QuadtoneServiceServicer):
             version=self._version,
         )
 
-    async def Generate(self, request: GenerateRequest, context: Any) -> None:
-        name, code, detail, start = secrets.token_hex(6), StatusCode.UNKNOWN, "", time.monotonic()
+    @asynccontextmanager
+    async def generate(self, request: GenerateRequest) -> AsyncIterator[AsyncIterator[Event]]:
+        """Entering admits the request, or raises. Leaving cancels what is left of it, and logs how it ended."""
+        name, code, detail, start = secrets.token_hex(6), "UNKNOWN", "", time.monotonic()
         self._requests += 1
         self.idle.clear()
         try:
-            await self._stream(name, await self._admit(name, request), context)
-            code = StatusCode.OK
-        except Failure as failure:
-            code, detail = failure.code, failure.message
+            async with aclosing(self._events(name, await self._admit(name, request))) as events:
+                yield events
+            code = "OK"
+        except ServiceError as error:
+            code, detail, error.request_id = error.code, str(error), name
+            raise
         except asyncio.CancelledError:
-            code = StatusCode.CANCELLED
+            code = "CANCELLED"
             raise
         finally:
             self._requests -= 1
             if not self._requests:
                 self.idle.set()
-            self.metrics.requests.labels(code.name).inc()
-            log.info("%s: %s after %.2f s %s", name, code.name, time.monotonic() - start, detail)
-        if code != StatusCode.OK:
-            logged = f" (request {name})" if code in (StatusCode.INTERNAL, StatusCode.ABORTED) else ""
-            await context.abort(code, detail[:1500] + logged)  # it travels in a header, which must be small
+            self.metrics.requests.labels(code).inc()
+            log.info("%s: %s after %.2f s %s", name, code, time.monotonic() - start, detail)
 
     async def _admit(self, name: str, request: GenerateRequest) -> GenerateRequest:
         if self.draining:
-            raise Failure(StatusCode.UNAVAILABLE, "the server is shutting down")
+            raise Unavailable("the server is shutting down")
         if self._requests > self._width + self._config.max_queue:
-            raise Failure(StatusCode.RESOURCE_EXHAUSTED, f"{QUEUE_FULL} ({self._config.max_queue}); try again later")
-        try:
-            request = await asyncio.to_thread(resolve, request, self._model)
-        except InvalidRequest as error:
-            raise Failure(StatusCode.INVALID_ARGUMENT, str(error)) from None
+            raise QueueFull(f"{QUEUE_FULL} ({self._config.max_queue}); try again later")
+        request = await asyncio.to_thread(resolve, request, self._model)
         for obstacle in self.router.obstacles().values():
             raise obstacle
         prompt = f", prompt {request.prompt!r}" if self._config.log_prompts else ""
@@ -98,17 +99,10 @@ class Gateway(QuadtoneServiceServicer):
         log.info("%s: %s, %d steps, seed %d%s", name, size, request.steps, request.seed, prompt)
         return request
 
-    async def _stream(self, name: str, request: GenerateRequest, context: Any) -> None:
+    async def _events(self, name: str, request: GenerateRequest) -> AsyncGenerator[Event, None]:
         """Each output runs as a task of its own, so a client that stops reading holds no slot and no replica."""
         events: asyncio.Queue[Progress | None] = asyncio.Queue()
-        running: deque[asyncio.Task[tuple[Output, bytes]]] = deque()
-
-        async def send(**event: Any) -> None:
-            try:
-                async with asyncio.timeout(self._config.send_timeout):
-                    await context.write(GenerateResponse(**event))
-            except TimeoutError:
-                raise Failure(StatusCode.DEADLINE_EXCEEDED, "the client stopped reading") from None
+        running: deque[asyncio.Task[Finished]] = deque()
 
         try:
             for index in range(request.count):
@@ -117,11 +111,8 @@ class Gateway(QuadtoneServiceServicer):
                     running[-1].add_done_callback(lambda _: events.put_nowait(None))
                 while not (running[0].done() and events.empty()):
                     if (progress := await events.get()) is not None:
-                        await send(progress=progress)
-                output, data = running.popleft().result()
-                await send(output=output)
-                for chunk in chunks(data):
-                    await send(chunk=chunk)
+                        yield progress
+                yield running.popleft().result()
         finally:
             for task in running:
                 task.cancel()
@@ -129,7 +120,7 @@ class Gateway(QuadtoneServiceServicer):
 
     async def _produce(
         self, name: str, request: GenerateRequest, index: int, emit: Callable[[Progress], None]
-    ) -> tuple[Output, bytes]:
+    ) -> Finished:
         def report(progress: Progress) -> None:
             progress.index = index
             emit(progress)
@@ -152,7 +143,7 @@ class Gateway(QuadtoneServiceServicer):
             timings={**task.timings, "total": time.monotonic() - start},
             request_id=name,
         )
-        return output, data
+        return Finished(output, data)
 
 
 def _warm_up_request(config: Config, model: ModelInfo) -> GenerateRequest | None:

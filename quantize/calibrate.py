@@ -17,7 +17,7 @@ from ..loader.fill import fill
 from ..loader.shard import Ranks
 from ..protos.v1.api_pb2 import GenerateRequest
 from ..workers.rpc.engine import stop_if_not_finite
-from ..workers.stages.base import Stage
+from ..workers.stages import Stage, load_stage
 from ..workers.stages.state import pack, unpack
 from .statistics import Statistics
 from .stream import StreamedLinear, StreamedModel
@@ -32,7 +32,7 @@ def record(model: StreamedModel, requests: Sequence[GenerateRequest], folder: Pa
     pending = {index: request for index, request in enumerate(requests) if not (folder / str(index)).exists()}
     if not pending:
         return
-    stage, encoded = Stage(model, "encode", Ranks(), model.device), dict[int, bytes]()
+    stage, encoded = load_stage(model, "encode", model.device), dict[int, bytes]()
     for index, request in pending.items():
         progress("Encoding prompts", len(encoded), len(pending))
         encoded[index] = stage.run(request, b"")
@@ -40,7 +40,7 @@ def record(model: StreamedModel, requests: Sequence[GenerateRequest], folder: Pa
     del stage
     _release_memory()
 
-    stage, unfinished = Stage(model, "denoise", Ranks(), model.device), folder / "unfinished"
+    stage, unfinished = load_stage(model, "denoise", model.device), folder / "unfinished"
     for index, request in pending.items():
         progress("Denoising", index, len(requests))
         shutil.rmtree(unfinished, ignore_errors=True)
@@ -57,7 +57,7 @@ def recorded(folder: Path, name: str) -> list[Path]:
 
 
 def _release_memory() -> None:
-    """A stage refers to itself, so dropping it frees nothing until a collection."""
+    """Models refer to themselves through their hooks, so dropping a stage frees nothing until a collection."""
     gc.collect()
     torch.cuda.empty_cache()
 

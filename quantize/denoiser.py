@@ -13,6 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ..api.files import whole_file
 from ..kernels.schemes import Dense, Fp8, Int4, Nvfp4
 from ..kernels.schemes.base import Scheme, Weight
 from ..loader.dialects import fp8, svdquant
@@ -25,7 +26,6 @@ from ..loader.planning.settings import reason_to_skip
 from ..workers.errors import NonFinite
 from .calibrate import Progress, Replay
 from .rounding import layer_error, quantize
-from .staging import whole_file
 from .statistics import Statistics
 from .svdquant import fit
 

@@ -10,16 +10,19 @@ from typing import Any
 
 import torch
 
+from ..api.files import whole_file
 from ..api.model_options import ModelOptions
 from ..api.request import resolve, single
 from ..loader.files.checkpoint import main_copies, read_json
 from ..loader.files.hub import SIDE_FILES
 from ..loader.planning.options import check_ignore
 from ..protos.v1.api_pb2 import GenerateRequest
-from ..workers.model import INDEXES, SETTINGS_FILE
+from ..workers.families.components import Role
+from ..workers.folder import INDEXES
+from ..workers.model import SETTINGS_FILE
 from .calibrate import Progress, Replay, record, recorded
 from .denoiser import FORMAT_VERSION, Denoiser, Recipe, Row
-from .staging import check_free, staged, whole_file
+from .staging import check_free, staged
 from .stream import StreamedModel
 
 JOB, CALLS = "job.json", "calibration"
@@ -36,7 +39,7 @@ def quantize_pipeline(
     """`requests` are the calibration runs, each with its seed. Returns each transformer's table of errors."""
     check_free(output)
     model = StreamedModel(options, device)
-    names = [name for name in model.models("denoise") if name.startswith("transformer")]
+    names = model.family.named(Role.DENOISER)
     denoisers = [Denoiser(name, model.whole_plan(name), recipe, device) for name in names]
     check_ignore(recipe.ignore, [layer for denoiser in denoisers for layer in denoiser.plan.layers])
     resolved = [resolve(request, model.info) for request in requests] if recipe.calibrated else []
@@ -76,8 +79,11 @@ def quantize_pipeline(
 
 def _files_of(model: StreamedModel, name: str) -> list[Path]:
     """What the loader reads of a component. Pickles and second copies of the weights are left behind."""
-    if not [model.whole_plan(name, stage) for stage in model.family.components() if name in model.models(stage)]:
-        model.load_helper(name)
+    for stage in model.components[name].stages:
+        if model.components[name].has_weights:
+            model.whole_plan(name, stage)
+        else:
+            model.helpers(stage)
     path = model.sources[name].fetch()
     if path.is_dir():
         names = main_copies(file.name for file in path.glob("[!.]*.safetensors*"))

@@ -1,10 +1,10 @@
 """An output folder that takes its name only when it is complete."""
 
-import fcntl
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+from ..api.files import UNFINISHED, locked
 
 
 def check_free(output: Path) -> None:
@@ -21,33 +21,19 @@ def staged(output: Path) -> Iterator[Path]:
     check_free(output)
     output = output.resolve()
     partial = output.with_name(f"{output.name}.partial")
-    try:
-        partial.mkdir(parents=True, exist_ok=True)
-        handle = os.open(partial, os.O_RDONLY)
-    except OSError as error:
-        raise ValueError(f"cannot write {output}: {error.strerror}") from error
-    try:
+    with ExitStack() as stack:
         try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"another process is writing {partial}") from None
+            partial.parent.mkdir(parents=True, exist_ok=True)
+            busy = ValueError(f"another process is writing {partial}")
+            stack.enter_context(locked(partial.with_name(f".{partial.name}.lock"), busy))
+            partial.mkdir(exist_ok=True)
+        except OSError as error:
+            raise ValueError(f"cannot write {output}: {error.strerror}") from error
+        for leftover in partial.glob(UNFINISHED):
+            leftover.unlink()
         try:
             yield partial
         finally:
             if not any(partial.iterdir()):
                 partial.rmdir()
         partial.rename(output)
-    finally:
-        os.close(handle)
-
-
-@contextmanager
-def whole_file(path: Path) -> Iterator[Path]:
-    """A name to write to. `path` appears only once all of the file is on the disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f".{path.name}.unfinished")
-    yield unfinished
-    unfinished.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read what it writes
-    with unfinished.open("rb") as file:
-        os.fsync(file.fileno())
-    unfinished.replace(path)

@@ -12,7 +12,7 @@ from ..kernels.schemes.base import Tensors
 from ..loader.layers import StandIn
 from ..loader.planning.plan import LayerPlan, Plan
 from ..loader.shard import Ranks
-from ..workers.model import Model, is_quantizable
+from ..workers.model import Model
 
 
 class StreamedLinear(StandIn):
@@ -42,7 +42,7 @@ class StreamedModel(Model):
     def plan(self, name: str, ranks: Ranks, target: Target, stage: str | None = None) -> Plan:
         """The plan of what is left to load once the dense linears are streamed."""
         plan = super().plan(name, ranks, target, stage)
-        if not is_quantizable(name):
+        if not self.components[name].quantized:
             return plan
         rest = dict(plan.layers)
         for key, layer in plan.layers.items():

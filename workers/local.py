@@ -1,19 +1,21 @@
 """The three stages one after another in this process, for calibration, comparison and benchmarks."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
+from ..api.model_info import ModelInfo
 from ..api.model_options import ModelOptions
-from ..api.request import STAGES, resolve
+from ..api.options import STAGES
+from ..api.request import resolve
 from ..kernels.backend import Target
-from ..loader.shard import Ranks
 from ..protos.v1.api_pb2 import GenerateRequest
 from .memory import check_fit
 from .model import Model
 from .preflight import preflight
-from .stages.base import Stage
+from .stages import load_stage
 
 
 @dataclass(frozen=True)
@@ -23,11 +25,20 @@ class LocalResult:
 
 
 class LocalPipeline:
-    def __init__(self, options: ModelOptions, device: torch.device | str = "cpu") -> None:
+    """A whole pipeline on one device. `check` sees what the model accepts before a weight is read, and may raise."""
+
+    def __init__(
+        self,
+        options: ModelOptions,
+        device: torch.device | str = "cpu",
+        check: Callable[[ModelInfo], object] | None = None,
+    ) -> None:
         device = torch.device(device)
         self.model = Model(options, device.type)
         check_fit(preflight(self.model, {}, Target.of(device)), device, bool(options.offload))
-        self.stages = {name: Stage(self.model, name, Ranks(), device) for name in STAGES}
+        if check:
+            check(self.model.info)
+        self.stages = {name: load_stage(self.model, name, device) for name in STAGES}
 
     def generate(self, request: GenerateRequest) -> LocalResult:
         request, data, timings = resolve(request, self.model.info), b"", {}

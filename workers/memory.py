@@ -32,11 +32,6 @@ class WillNotFit(CheckpointError):
     pass
 
 
-def is_streamed(component: str) -> bool:
-    """Whether offloading moves it a block at a time. A VAE runs its blocks once for every tile, so it moves whole."""
-    return component.startswith(("transformer", "text_encoder"))
-
-
 def free_memory(device: torch.device) -> int:
     if device.type != "cuda":
         return min([psutil.virtual_memory().available, *_container_room()])
@@ -80,7 +75,7 @@ def device_bytes(plans: Plans, offload: bool, all_ranks: bool = False) -> int:
     """The most weight bytes on the device at once. Stages work at the same time, but a stage's models take turns."""
     total = 0
     for stage in plans.values():
-        blocks = [_block_bytes(plan) for name, plan in stage.items() if offload and is_streamed(name)]
+        blocks = [_block_bytes(plan) for plan in stage.values() if offload and plan.options.blockwise]
         total += sum(plan.report().weight_bytes * (plan.ranks.size if all_ranks else 1) for plan in stage.values())
         total -= sum(map(sum, blocks))
         total += max((sum(sizes[i : i + RESIDENT_BLOCKS]) for sizes in blocks for i in range(len(sizes))), default=0)
@@ -130,7 +125,7 @@ def _in_fp8(plans: Plans) -> tuple[str, Plans]:
     flags, changed = {}, {stage: dict(components) for stage, components in plans.items()}
     for components in changed.values():
         for name, plan in components.items():
-            if not is_streamed(name):
+            if not plan.options.blockwise:
                 continue
             if all(isinstance(layer.stored.scheme, Dense) for layer in plan.layers.values()):
                 flag, options = f"--quantization {name}=fp8", replace(plan.options, quantization="fp8")

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from ..api.request import STAGES
+from ..api.mesh import Mesh
+from ..api.options import STAGES
 from ..kernels.backend import BackendError, Target
 from ..loader.errors import CheckpointError
 from ..loader.planning.options import check_ignore
@@ -14,16 +15,14 @@ from .model import Model
 StagePlans = dict[str, dict[str, Plan]]  # rank 0's plans, by stage and component
 
 
-def preflight(model: Model, degrees: Mapping[str, int], target: Target) -> StagePlans:
-    """`degrees` gives the TP degree of each stage that has one."""
+def preflight(model: Model, meshes: Mapping[str, Mesh], target: Target) -> StagePlans:
+    """A stage that is not in `meshes` has one rank."""
     plans: StagePlans = {}
     for stage in STAGES:
-        ranks = Ranks(0, degrees.get(stage, 1))
+        ranks = Ranks(0, meshes.get(stage, Mesh()).tp)
         plans[stage] = {name: model.plan(name, ranks, target, stage) for name in model.models(stage)}
     for stage in STAGES:
-        for name in model.family.components()[stage]:
-            if name not in plans[stage]:
-                model.load_helper(name)
+        model.helpers(stage)
     model.family.check_schedulers()
     _ = model.info  # describing a model refuses the variants of its family that are not handled
     asked = [plan for stage in plans.values() for plan in stage.values() if plan.options.ignore]

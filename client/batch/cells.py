@@ -8,12 +8,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ...api.options import OPTIONS, Kind
 from ...api.text import CONTROL
-from ...protos.v1.api_pb2 import GenerateRequest
 
-FIELDS = GenerateRequest.DESCRIPTOR.fields_by_name
-PICTURES = ("first_frame", "last_frame")
-COLUMNS = {name.replace("_", ""): name for name in (*FIELDS, "size") if name != "format"}
+_NAMES = [*(name for name, option in OPTIONS.items() if option.column), "size"]
+COLUMNS = {name.replace("_", ""): name for name in _NAMES}
 IGNORED = "#"  # a column whose name starts with this is the user's own
 NOTHING = frozenset({"", "-", "na", "n/a", "#n/a", "nan", "none", "null"})
 SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(REF|VALUE|NUM|NULL|SPILL|ERROR|DIV/0)!)")
@@ -69,18 +68,19 @@ def read_cells(cells: Iterable[tuple[str | None, Any]], folder: Path, thousands:
 
 
 def _value(name: str, text: str, folder: Path, thousands: str) -> Any:
-    if name.endswith("prompt"):
-        return _prompt(name, text)
     if name == "size":
         return parse_size(text)
-    if name == "use_lora":
+    kind = OPTIONS[name].kind
+    if kind in (Kind.TEXT, Kind.NAME):
+        return _prompt(name, text)
+    if kind is Kind.ADAPTER:
         return tuple(re.findall(r"[^\s,;|]+", re.sub(r":([+-]?\d+),(\d)", r":\1.\2", text.replace(": ", ":"))))
-    if name in PICTURES:
+    if kind is Kind.PICTURE:
         for path in (folder / Path(text).expanduser(), folder / text.replace("\\", "/")):
             if path.is_file():
                 return path
         raise ValueError(f"{name} '{text}' is not a file; a relative path starts from {folder.absolute()}")
-    if FIELDS[name].type == FIELDS[name].TYPE_DOUBLE:
+    if kind is Kind.NUMBER:
         return _real(name, text)
     return _whole(name, text, thousands)
 

@@ -1,7 +1,5 @@
 """A batch's record of its outputs: JSON Lines, appended to during a run and tidied when it ends."""
 
-import errno
-import fcntl
 import json
 import os
 import re
@@ -11,10 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ...api.files import UNFINISHED, locked, whole_file
+
 FORMAT_VERSION = 1
 NAME, LOCK = "manifest.jsonl", ".manifest.lock"
 OUTPUT_NAME = re.compile(r"(\d+)(-\d+)?\.(png|mp4)")
-NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as Lustre and NFS answer, when mounted without them
 
 
 class ManifestError(ValueError):
@@ -61,13 +60,9 @@ class Manifest:
         """Leave one record a row, in order. Nothing may be appended afterwards."""
         if not self._untidy:
             return
-        partial = self.folder / f".{NAME}.partial"
-        with partial.open("wb") as file:
+        with whole_file(self.folder / NAME) as unfinished, unfinished.open("wb") as file:
             for _, entry in sorted(self.entries.items()):
                 file.write(_encode(self._read(entry) | {"line": entry.line}))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self.folder / NAME)
 
     def _read(self, entry: Entry) -> dict[str, Any]:
         self._file.seek(entry.offset)
@@ -118,13 +113,13 @@ def open_manifest(folder: Path) -> Iterator[Manifest]:
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(_locked(folder))
+            stack.enter_context(locked(folder / LOCK, ManifestError(f"another batch is writing to {folder}")))
             file = stack.enter_context((folder / NAME).open("a+b"))
         except OSError as error:
             reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
             raise ManifestError(f"cannot write to {folder}: {reason}") from None
         manifest = Manifest(folder, file)
-        for partial in folder.glob(f".{'[0-9a-f]' * 12}.partial"):  # from a run that was killed
+        for partial in folder.glob(UNFINISHED):  # from a run that was killed
             partial.unlink()
         try:
             yield manifest
@@ -132,27 +127,6 @@ def open_manifest(folder: Path) -> Iterator[Manifest]:
             manifest.tidy()
             if not manifest.entries:
                 (folder / NAME).unlink()
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    path = folder / LOCK
-    with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            held = os.path.samestat(os.fstat(file.fileno()), path.stat())  # its last holder may have just deleted it
-        except (BlockingIOError, FileNotFoundError):
-            held = False
-        except OSError as error:
-            if error.errno not in NO_LOCKS:
-                raise
-            held = True
-        if not held:
-            raise ManifestError(f"another batch is writing to {folder}")
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
 
 
 def _encode(record: dict[str, Any]) -> bytes:

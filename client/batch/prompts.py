@@ -1,6 +1,7 @@
 """Reads a prompt file: plain text, JSON Lines, or a table."""
 
 import csv
+import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -10,9 +11,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from ...api.text import BadLine, open_text
+from ...api.options import PICTURES
+from ...api.text import CONTROL, NotText, read_text
 from ..exchange import build_request
-from .cells import PICTURES, columns, known_column, read_cells
+from .cells import columns, known_column, read_cells
 
 TABLES, JSON = (".csv", ".tsv", ".tab"), (".jsonl", ".ndjson", ".json")
 DELIMITERS = ",;\t|"
@@ -22,7 +24,13 @@ HEADER_WITHIN = 50  # lines
 PROBLEMS_SHOWN = 10
 BETWEEN_OBJECTS = re.compile(r"[\s,\[\]]*")  # so that one JSON array reads as well
 JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+CODE_FENCE = re.compile(r"(?<![^\r\n])```\w*(?![^\r\n])")  # copied with the text, from a chat or a README
 SECOND_HEADER = "it is a second header, with other columns. Give the file one header"
+
+
+class BadLine(ValueError):
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(f"line {line}: {cause}")
 
 
 class PromptFileError(ValueError):
@@ -62,11 +70,11 @@ class Problems:
 Unread = Iterator[tuple[int, Callable[[], dict[str, Any]]]]
 
 
-def read_prompts(path: Path) -> list[Row]:
+def read_prompts(path: Path, encoding: str | None = None) -> list[Row]:
     """Every row, or an error that names the lines at fault."""
     rows, problems, shared = list[Row](), Problems(path), dict[Any, Any]()
     try:
-        for line, read in _rows(path, open_text(path.read_bytes())):
+        for line, read in _rows(path, _lines(read_text(path, encoding))):
             try:
                 if options := read():
                     prompt = options.pop("prompt")
@@ -78,12 +86,23 @@ def read_prompts(path: Path) -> list[Row]:
                 problems.add(BadLine(line, str(error)))
     except OSError as error:
         raise PromptFileError(f"cannot read {path}: {error.strerror}") from None
+    except NotText as error:
+        raise PromptFileError(f"{path}: {error}; save it as CSV") from None
     except ValueError as error:
         problems.add(error)
     problems.raise_any()
     if not rows:
         raise PromptFileError(f"{path} holds no prompts")
     return rows
+
+
+def _lines(text: str) -> TextIO:
+    """Any line ending reads as a newline."""
+    if found := CONTROL.search(text):
+        line = len(re.split("\r\n|\r|\n", text[: found.start()]))
+        raise BadLine(line, f"it holds the control character {found[0]!r}, so is not text")
+    # StringIO would take four bytes a character.
+    return io.TextIOWrapper(io.BytesIO(CODE_FENCE.sub("", text).encode()), "utf-8")
 
 
 def _rows(path: Path, file: TextIO) -> Unread:

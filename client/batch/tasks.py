@@ -11,8 +11,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from ...api.options import PICTURES
 from ...protos.v1.api_pb2 import InfoResponse
-from .cells import PICTURES
 from .manifest import OUTPUT_NAME, Manifest
 from .prompts import Row
 

@@ -12,8 +12,8 @@ from ..linear.check import CLOSE, LOOSE, Finding, examine, installed
 from ..linear.gpu.hardware import capability, has_fp8, two_sum_step
 from ..numbers import E4M3_MAX, divide, to_e4m3
 from ..synthetic import relative_error
+from . import PROBABILITY_BITS
 
-PROBABILITY_BITS = 8  # the top probability of a tile of keys is scaled to 2^8, which uses most of e4m3's range
 WIDEST_HEAD = 128
 
 _log = logging.getLogger(__name__)

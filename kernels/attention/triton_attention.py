@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..backend import Target
 from ..linear.gpu.hardware import FNUZ, byte_type, stages, two_sum_step
-from .fp8 import PROBABILITY_BITS
+from . import PROBABILITY_BITS
 from .triton_attention_inputs import quantize_heads
 
 _QUERIES = tl.constexpr(128)

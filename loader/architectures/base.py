@@ -22,6 +22,10 @@ class LeftOut(nn.Module):
 class Architecture:
     """Patterns here are globs over a whole name, and the first that matches wins."""
 
+    # The diffusers or transformers classes that it describes.
+    classes: ClassVar[tuple[str, ...]] = ()
+    # Other classes that configs name, and the part of each that a pipeline uses.
+    stand_ins: ClassVar[Mapping[str, str]] = {}
     # How linears are divided. None: gather every one that divides, which needs no knowledge of the model.
     splits: ClassVar[Mapping[str, Split] | None] = None
     # Other tensors that are divided, and along which dimension.
@@ -38,7 +42,7 @@ class Architecture:
 
     @classmethod
     def adopt_config(cls, config: dict[str, Any]) -> dict[str, Any]:
-        """Bring a config that uses the model author's keys to the library's. Its class name is in `STAND_INS`."""
+        """Bring a config that uses the model author's keys to the library's. Its class name is in `stand_ins`."""
         return config
 
     def leave_out(self, modules: Iterable[str], reason: str) -> None:

@@ -22,6 +22,7 @@ class _Clip(Architecture):
 class ClipText(_Clip):
     """CLIP's text encoder, without its final projection."""
 
+    classes = ("CLIPTextModel",)
     level, projection = "text_model", "text_projection"
     fused = (("q_proj", "k_proj", "v_proj"),)
     unused = {"*embeddings.position_ids": "recomputed", "text_projection.*": "the output is taken before it"}
@@ -30,5 +31,6 @@ class ClipText(_Clip):
 class ClipVision(_Clip):
     """Wan 2.1 conditions on it."""
 
+    classes = ("CLIPVisionModel", "CLIPVisionModelWithProjection")
     level, projection = "vision_model", "visual_projection"
     unused = {"*embeddings.position_ids": "recomputed", "visual_projection.*": "the output is taken before it"}

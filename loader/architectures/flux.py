@@ -9,6 +9,7 @@ from .flux_names import adopt_flux_names
 class Flux(Architecture):
     """How FluxTransformer2DModel is sharded, fused and named in files."""
 
+    classes = ("FluxTransformer2DModel",)
     splits = {
         "*.attn.to_[qkv]": COLUMN,
         "*.attn.add_[qkv]_proj": COLUMN,

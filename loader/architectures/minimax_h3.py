@@ -49,6 +49,8 @@ LOOKUP_TABLES = (
 class MiniMaxH3(Architecture):
     """How MiniMax-H3's transformer is sharded, fused and named in files."""
 
+    classes = ("MiniMaxH3Transformer3DModel",)
+    stand_ins = {"MiniMaxH3DiTModel": "MiniMaxH3Transformer3DModel"}
     splits = {
         "*.attn.to_[qkv]": COLUMN,
         "*.attn.to_out.0": ROW,

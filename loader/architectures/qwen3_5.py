@@ -8,6 +8,7 @@ from .qwen_vl import QwenVL
 class Qwen35(QwenVL):
     """Qwen-VL's rules, with those for the linear-attention layers added."""
 
+    classes = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
     # Linear attention's weights are divided, and each rank then runs its recurrence for all heads.
     splits = {
         **QwenVL.splits,

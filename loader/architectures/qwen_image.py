@@ -9,6 +9,7 @@ from .qwen_image_names import adopt_qwen_image_names
 class QwenImage(Architecture):
     """How QwenImageTransformer2DModel is sharded, fused and named in files."""
 
+    classes = ("QwenImageTransformer2DModel",)
     splits = {
         "*.attn.to_[qkv]": COLUMN,
         "*.attn.add_[qkv]_proj": COLUMN,

@@ -9,6 +9,7 @@ from .base import Architecture
 class QwenVL(Architecture):
     """How a Qwen vision-language model is sharded and named in files, when it serves as a text encoder."""
 
+    classes = ("Qwen2_5_VLForConditionalGeneration", "Qwen3VLForConditionalGeneration")
     splits = {
         "*.self_attn.[qkv]_proj": COLUMN,
         "*.self_attn.o_proj": ROW,

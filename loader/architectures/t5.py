@@ -7,6 +7,13 @@ from .base import Architecture
 class T5Encoder(Architecture):
     """How a T5 or UMT5 encoder is sharded: by heads, with the position bias divided alike."""
 
+    classes = ("T5EncoderModel", "UMT5EncoderModel")
+    stand_ins = {
+        "T5ForConditionalGeneration": "T5EncoderModel",
+        "T5Model": "T5EncoderModel",
+        "UMT5ForConditionalGeneration": "UMT5EncoderModel",
+        "UMT5Model": "UMT5EncoderModel",
+    }
     splits = {
         "*.SelfAttention.[qkv]": COLUMN,
         "*.SelfAttention.o": ROW,

@@ -12,6 +12,7 @@ from .wan_names import adopt_wan_names
 class Wan(Architecture):
     """How WanTransformer3DModel is sharded, fused and named in files."""
 
+    classes = ("WanTransformer3DModel",)
     splits = {
         "*.attn[12].to_[qkv]": COLUMN,
         "*.attn2.add_[kv]_proj": COLUMN,

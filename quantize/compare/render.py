@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from ...api.model_options import ModelOptions
-from ...api.request import STAGES
+from ...api.options import STAGES
 from ...protos.v1.api_pb2 import GenerateRequest
 from ...workers.local import LocalPipeline
 

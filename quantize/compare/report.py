@@ -13,7 +13,7 @@ import torch
 from safetensors import safe_open
 
 from ...api.model_options import ModelOptions
-from ...api.request import resolve, single
+from ...api.request import given_options, resolve, single
 from ...kernels.backend import Target
 from ...protos.v1.api_pb2 import GenerateRequest
 from ...workers.memory import WillNotFit, check_fit
@@ -59,8 +59,7 @@ def compare_models(
         files = [[scratch / f"{label}{index}" for index in range(len(runs[0]))] for label in "ab"]
         for label, side, model, own, paths in zip("ab", sides, models, runs, files, strict=True):
             cost = render(side.options, own, device, paths, partial(progress, f"Running {label.upper()}"))
-            changed = {f.name: list(v) if f.name == "use_lora" else v for f, v in side.request.ListFields()}
-            report[label] = {"settings": model.provenance | changed, **cost}
+            report[label] = {"settings": model.provenance | given_options(side.request), **cost}
         if min(min(run.width, run.height) for run in runs[0]) >= LPIPS_SMALLEST and (lpips := load_lpips(device)):
             metrics["lpips"] = lpips
 

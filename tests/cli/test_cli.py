@@ -1,3 +1,4 @@
+import importlib.metadata
 import re
 import socket
 import subprocess
@@ -42,6 +43,9 @@ def error_of(*arguments, status=2):
         (["-o", "out.mp4"], "format 'mp4' is not one that this model gives"),
         (["--first-frame", "absent.png"], "cannot read absent.png"),
         (["--server", "127.0.0.1:1", "--tp", "2"], "--tp cannot be used with --server"),
+        (["--server", "127.0.0.1:1", "--in-process"], "--in-process cannot be used with --server"),
+        (["--in-process", "--tp", "2"], "one rank of each stage, and denoise is set to 1 × TP 2"),
+        (["--in-process", "--ray-address", "auto"], "cannot be used with --ray-address"),
         (["--server", "localhost"], "is not HOST:PORT"),
     ],
 )
@@ -72,6 +76,10 @@ def test_the_exit_status_tells_bad_input_from_a_failed_run(monkeypatch):
         assert failed.exit_code == 1
         assert re.search(r"Error: denoise: .* NaN or infinity after step 2 of 4 \(request \w+\)\n$", failed.stderr)
     assert "is not available" in error_of("status", "--server", f"127.0.0.1:{free_port()}", status=1)
+
+
+def test_the_version():
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"quadtone {importlib.metadata.version('quadtone')}\n"
 
 
 def test_a_traceback_comes_only_with_verbose():

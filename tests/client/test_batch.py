@@ -248,7 +248,7 @@ def test_a_full_queue_is_waited_for(tmp_path):
         folder = Folder(tmp_path, service)
         folder.write(*"abcdefgh")
         assert folder.run() == list("abcdefgh")
-        assert service.server.gateway.metrics.requests.labels("RESOURCE_EXHAUSTED")._value.get() > 0
+        assert service.server.service.metrics.requests.labels("RESOURCE_EXHAUSTED")._value.get() > 0
 
 
 def test_a_server_that_goes_away_ends_the_batch_and_fails_no_row(tmp_path, monkeypatch):
@@ -256,7 +256,7 @@ def test_a_server_that_goes_away_ends_the_batch_and_fails_no_row(tmp_path, monke
     save = Output.save
 
     def save_then_refuse(self, path):
-        service.server.gateway.draining = True
+        service.server.service.draining = True
         return save(self, path)
 
     monkeypatch.setattr(Output, "save", save_then_refuse)
@@ -289,7 +289,7 @@ def test_a_stopped_batch_resumes(tmp_path, stop, status):
             finally:
                 process.send_signal(stop)
         assert process.returncode == status
-        until(service.server.gateway.idle.is_set)
+        until(service.server.service.idle.is_set)
         release.set()
         first = folder.pictures()
         assert set(folder.run()) == set("abcdefgh") - {notes(data)["prompt"] for data in first.values()}
@@ -353,9 +353,10 @@ def test_a_folder_that_is_in_use_or_is_a_file_is_refused(folder):
     assert "it is not a folder" in folder.said
 
 
-def test_a_file_system_without_locks_will_do(folder, monkeypatch):
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks_will_do(folder, monkeypatch, number):
     def flock(*_):
-        raise OSError(errno.ENOSYS, "Function not implemented")
+        raise OSError(number, "Function not implemented")
 
     monkeypatch.setattr("fcntl.flock", flock)
     folder.write("a")
@@ -368,13 +369,13 @@ def loads(monkeypatch, service):
     started = []
 
     @contextmanager
-    def endpoint(model, model_flags, server_flags, check):
-        if not server_flags.server:
+    def connect(source, check):
+        if not source.is_remote:
             check(service.info)
-            started.append(model)
+            started.append(source.model)
         yield Endpoint(service.address, None)
 
-    monkeypatch.setattr(command, "endpoint", endpoint)
+    monkeypatch.setattr(command.ModelSource, "connect", connect)
     return started
 
 

@@ -3,6 +3,7 @@ import tracemalloc
 
 import pytest
 
+from quadtone.api.options import OPTIONS, Kind
 from quadtone.client.batch.prompts import PromptFileError, read_prompts
 
 EXPECTED = [
@@ -77,7 +78,36 @@ def test_windows_1252_that_is_partly_valid_utf8(read):
     assert read("p.txt", "“CAFÉ” sign".encode("cp1252")) == [("“CAFÉ” sign", {})]
 
 
-def test_every_request_option_has_a_column(read, tmp_path):
+@pytest.mark.parametrize("text", ["£5", "ÀÉÎ", "🐱🐱🔥✨!!", "猫", "кот в лесу", "((best))::{{x}}<<>>"])
+def test_utf8_is_never_taken_for_anything_else(read, caplog, text):
+    assert read("p.txt", text) == [(text, {})]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("content", ["café".encode("cp1252"), "café\r\n".encode() + "thé\r\n".encode("cp1252")])
+def test_any_other_encoding_is_announced(read, caplog, content):
+    read("p.txt", content)
+    assert "p.txt is read as cp1252. If that is wrong, pass --encoding" in caplog.text
+
+
+def test_an_encoding_can_be_named(tmp_path, caplog):
+    (path := tmp_path / "p.txt").write_bytes("a cat\nкрасный круг\n".encode("cp1251"))
+    assert [row.prompt for row in read_prompts(path, "cp1251")] == ["a cat", "красный круг"]
+    assert not caplog.text
+    for encoding, message in (("utf-8", "it is not utf-8: byte 6 is 0xea"), ("klingon", "not a text encoding")):
+        with pytest.raises(PromptFileError, match=message):
+            read_prompts(path, encoding)
+
+
+@pytest.mark.parametrize("name", [name for name, option in OPTIONS.items() if option.column and name != "prompt"])
+def test_every_request_option_has_a_column(read, tmp_path, name):
+    (picture := tmp_path / "a.png").touch()
+    samples = {Kind.INTEGER: ("7", 7), Kind.NUMBER: ("0.5", 0.5), Kind.PICTURE: ("a.png", picture)}
+    cell, value = samples.get(OPTIONS[name].kind, ("ink", "ink"))
+    assert read("p.csv", f"prompt,{name}\na,{cell}\n") == [("a", {name: (value,) if OPTIONS[name].repeated else value})]
+
+
+def test_cells_are_read_as_spreadsheets_write_them(read, tmp_path):
     (tmp_path / "in").mkdir()
     (picture := tmp_path / "in" / "a.png").touch()
     table = (
@@ -137,8 +167,6 @@ def test_the_largest_seed_keeps_every_digit(read):
         ("p.csv", b"PK\x03\x04...", "save it as CSV"),
         ("p.txt", "a cat\ncaf\ufffd\n", "line 2: prompt holds U+FFFD"),
         ("p.txt", "Prompt\na cat\n", "line 1: 'Prompt' could be a header or a prompt"),
-        ("p.txt", "café\r\n".encode() + "thé\r\n".encode("cp1252"), "line 2: it is not UTF-8"),
-        ("p.txt", "a cat\nкрасный круг\n".encode("cp1251"), "line 2: it is neither UTF-8 nor Windows-1252"),
         ("p.txt", "a cat sat on a mat\nb\0c\n", "line 2: it holds the control character"),
         ("p.jsonl", '{"prompt": "a"}\n\n{"prompt": "b\n', "line 3: it is not JSON"),
         ("p.jsonl", '{"prompt": "a", "seed": 1, "seed": 2}', "line 1: seed is given twice"),

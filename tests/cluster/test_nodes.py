@@ -10,6 +10,8 @@ from quadtone.client import Client
 from quadtone.cluster.placement import PlacementError
 from support.serving import deploy, free_port, until
 
+pytestmark = pytest.mark.slow
+
 
 def gpu_nodes():
     import ray

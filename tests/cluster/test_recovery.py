@@ -11,6 +11,8 @@ from grpc import StatusCode
 from quadtone.client import Client, RequestError
 from support.serving import deploy, until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def deployment(cluster):

@@ -11,6 +11,7 @@ import signal
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,19 +25,34 @@ from support.commands import alive, run, started, user_environment
 from support.flux import REQUEST, diffusers_result
 from support.serving import until
 
+pytestmark = pytest.mark.slow
 
-@pytest.fixture(scope="module")
-def server(tiny_flux, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("serve")
+
+@contextmanager
+def serving(model, folder, config, *flags):
     log, home = folder / "log", folder / "home"
     home.mkdir()
-    (folder / "config.yaml").write_text("heartbeat_timeout: 120\ntp: 4\nstages:\n  encode: {tp: 2}\n")
-    arguments = "serve", tiny_flux, "--port", 0, "--device", "cpu", "--tp", 2, "--config", folder / "config.yaml"
+    (folder / "config.yaml").write_text(f"heartbeat_timeout: 120\n{config}")
+    arguments = "serve", model, "--port", 0, "--device", "cpu", "--config", folder / "config.yaml", *flags
     with started(*arguments, log=log, env=user_environment() | {"HOME": str(home)}) as process:
         until(lambda: process.poll() is not None or "Serving" in log.read_text(), 900)
         assert process.poll() is None, log.read_text()
         address = re.search(r"Serving moved on (\S+)", log.read_text())[1]
         yield SimpleNamespace(process=process, address=address, log=log, home=home)
+
+
+@pytest.fixture(scope="module")
+def server(tiny_flux, tmp_path_factory):
+    with serving(tiny_flux, tmp_path_factory.mktemp("serve"), "tp: 4\nstages:\n  encode: {tp: 2}", "--tp", 2) as server:
+        yield server
+        server.process.terminate()
+        server.process.wait(120)
+
+
+@pytest.fixture
+def own_server(tiny_flux, tmp_path):
+    with serving(tiny_flux, tmp_path, "") as server:
+        yield server
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +86,14 @@ def test_generate_and_status(server, expected, tmp_path):
     assert "moved (flux): ready" in run("status", "--server", server.address).stdout
 
 
+def test_in_process_gives_the_clusters_picture(server, tiny_flux, tmp_path):
+    flags = "--seed", 0, "--size", "32x32", "--steps", 4, "--max-sequence-length", 32
+    run("generate", "a heron", "--server", server.address, *flags, "-o", tmp_path / "cluster.png", check=True)
+    run("generate", "a heron", "--model", tiny_flux, "--in-process", *flags, "-o", tmp_path / "own.png", check=True)
+    # The server's stages are sharded, which changes the order of their sums.
+    assert distance((tmp_path / "own.png").read_bytes(), np.asarray(Image.open(tmp_path / "cluster.png"), int)) <= 1
+
+
 def test_grpcurl_through_reflection(server, expected):
     if not shutil.which("grpcurl"):
         pytest.skip("grpcurl is not installed")
@@ -92,7 +116,8 @@ def test_the_private_ray_is_set_to_contact_nothing_and_keeps_to_loopback(server)
     assert not [path.name for path in server.home.iterdir() if "ray" in path.name]
 
 
-def test_sigterm_finishes_the_request_and_leaves_no_process(server):
+def test_sigterm_finishes_the_request_and_leaves_no_process(own_server):
+    server = own_server
     children, begun = server.process.children(recursive=True), threading.Event()
     with Client(server.address) as client, ThreadPoolExecutor() as pool:
         options = REQUEST | {"steps": 60, "on_progress": lambda event: begun.set()}

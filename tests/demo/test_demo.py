@@ -5,8 +5,8 @@ from PIL import Image
 from quadtone.api.model_options import ModelOptions
 from quadtone.demo.shapes import classify, prompts, scenes
 from quadtone.protos.v1.api_pb2 import GenerateRequest
+from quadtone.workers.folder import DEMO
 from quadtone.workers.local import LocalPipeline
-from quadtone.workers.model import DEMO
 
 
 def test_the_four_bit_model_draws_its_prompts(capsys):

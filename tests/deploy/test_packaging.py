@@ -51,6 +51,7 @@ def test_the_wheel_holds_the_whole_tree(files, installed):
     assert "kernels/__init__.py" not in expected  # it would hide a package of that name which transformers needs
 
 
+@pytest.mark.slow
 def test_the_demo_runs_outside_the_checkout_on_two_ranks(installed, tmp_path):
     command = [
         installed[0],

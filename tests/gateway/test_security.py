@@ -11,7 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from quadtone.api.config import Config, ConfigError
 from quadtone.client import RequestError, exchange
-from quadtone.gateway.server import Credentials
+from quadtone.gateway.credentials import Credentials
 from quadtone.protos.link import StageLink
 from support.serving import SECRET, LocalService, on_loop
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 
+from quadtone.api.mesh import Mesh
 from quadtone.api.model_options import ModelOptions
 from quadtone.kernels.backend import Target
 from quadtone.loader import CheckpointError, load_model
@@ -46,7 +47,7 @@ def output(source):
 @pytest.mark.parametrize("honours_ranges", [True, False])
 def test_a_pipeline_is_planned_from_headers_alone(hub, tiny_flux, honours_ranges):
     def reports(model):
-        plans = preflight(Model(ModelOptions(model=model)), {"denoise": 2}, CPU)
+        plans = preflight(Model(ModelOptions(model=model)), {"denoise": Mesh(2)}, CPU)
         return {name: plan.report() for stage in plans.values() for name, plan in stage.items()}
 
     hub.honours_ranges = honours_ranges

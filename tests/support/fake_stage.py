@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 
-from quadtone.api.request import ModelInfo
+from quadtone.api.model_info import ModelInfo
 from quadtone.protos.v1.api_pb2 import Worker
 from quadtone.workers.errors import OutOfMemory
 from quadtone.workers.media.output import Media

@@ -11,7 +11,8 @@ from contextlib import contextmanager
 
 from quadtone.api.config import load_config
 from quadtone.client import Client
-from quadtone.gateway.server import Credentials, GatewayServer
+from quadtone.gateway.credentials import Credentials
+from quadtone.gateway.server import GatewayServer
 from quadtone.gateway.topology import Replica, Topology
 from quadtone.workers.rpc.runner import Runner
 from quadtone.workers.rpc.server import StageServer
@@ -110,14 +111,14 @@ def deploy(fake_delay=None, **settings):
     import ray
 
     from quadtone.cluster.deployment import Deployment
-    from quadtone.cluster.worker import load_stage
+    from quadtone.cluster.worker import load_engine
 
     # Patient, because test machines are busy.
     config = load_config(**{"port": 0, "device": "cpu", "heartbeat_timeout": 60} | settings)
     if fake_delay is None:
         from quadtone.cluster.launch import check_model
 
-        info, load = check_model(config), functools.partial(load_stage, config.model_options())
+        info, load = check_model(config), functools.partial(load_engine, config.model_options())
     else:
         ray.cloudpickle.register_pickle_by_value(fake_stage)
         info, load = fake_stage.INFO, functools.partial(fake_stage.load_fake, fake_delay)

@@ -4,12 +4,14 @@ import torch
 from safetensors.torch import load
 
 from quadtone.api.model_options import ModelOptions
-from quadtone.api.request import STAGES, resolve
+from quadtone.api.options import STAGES
+from quadtone.api.request import resolve
 from quadtone.kernels.synthetic import relative_error
 from quadtone.loader.shard import Ranks
 from quadtone.protos.v1.api_pb2 import GenerateRequest
 from quadtone.workers.model import Model
-from quadtone.workers.stages.base import Stage
+from quadtone.workers.parallel.mesh import MeshGroups
+from quadtone.workers.stages import load_stage
 from quadtone.workers.stages.state import unpack
 
 CPU = torch.device("cpu")
@@ -17,7 +19,9 @@ CPU = torch.device("cpu")
 
 def load_stages(folder, group=None, **options):
     model = Model(ModelOptions(model=str(folder), **options))
-    return {name: Stage(model, name, Ranks.of(None if name == "decode" else group), CPU) for name in STAGES}
+    return {
+        name: load_stage(model, name, CPU, MeshGroups(Ranks.of(None if name == "decode" else group))) for name in STAGES
+    }
 
 
 def generate(stages, request):

@@ -8,8 +8,9 @@ import shutil
 import pytest
 from diffusers.modular_pipelines.minimax_h3.modular_pipeline import resolve_canvas_size
 
+from quadtone.api.errors import InvalidRequest
 from quadtone.api.model_options import ModelOptions
-from quadtone.api.request import InvalidRequest, resolve
+from quadtone.api.request import resolve
 from quadtone.loader import CheckpointError
 from quadtone.protos.v1.api_pb2 import GenerateRequest
 from quadtone.workers.local import LocalPipeline

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from quadtone.api.config import load_config
+from quadtone.api.mesh import Mesh
 from quadtone.api.model_options import ModelOptions
 from quadtone.api.request import resolve
 from quadtone.cluster.launch import check_model
@@ -130,7 +131,7 @@ def test_compiled_blocks_can_be_offloaded(tiny, monkeypatch):
 
 def denoisers(folder, tp=1, **options):
     return {
-        "denoise": preflight(Model(ModelOptions(model=str(folder), **options)), {"denoise": tp}, Target("cpu"))[
+        "denoise": preflight(Model(ModelOptions(model=str(folder), **options)), {"denoise": Mesh(tp)}, Target("cpu"))[
             "denoise"
         ]
     }

@@ -20,7 +20,8 @@ from quadtone.protos.v1.api_pb2 import GenerateRequest
 from quadtone.workers.errors import NonFinite
 from quadtone.workers.local import LocalPipeline
 from quadtone.workers.model import Model
-from quadtone.workers.stages.base import Stage
+from quadtone.workers.parallel.mesh import MeshGroups
+from quadtone.workers.stages import load_stage
 from quadtone.workers.stages.state import unpack
 from support.flux import REQUEST, diffusers_result, save_tiny_flux, tiny_transformer
 
@@ -33,7 +34,7 @@ def pipeline(tiny_flux):
 
 
 def picture(pipeline, prompt="a heron", **options):
-    data = pipeline.generate(GenerateRequest(prompt=prompt, seed=1, **REQUEST | options)).data
+    data = pipeline.generate(GenerateRequest(**{"prompt": prompt, "seed": 1} | REQUEST | options)).data
     return np.asarray(Image.open(io.BytesIO(data)), dtype=int)
 
 
@@ -45,21 +46,17 @@ def latents(group, folder):
     model, data = Model(ModelOptions(model=str(folder))), b""
     request = resolve(GenerateRequest(prompt="a heron", seed=1, **REQUEST), model.info)
     for stage in ("encode", "denoise"):
-        data = Stage(model, stage, Ranks.of(group), CPU).run(request, data)
+        data = load_stage(model, stage, CPU, MeshGroups(Ranks.of(group))).run(request, data)
     return unpack(data, CPU)["values"]["latents"]
 
 
-def test_the_picture_is_diffusers_own_and_depends_on_every_option(tiny_flux, pipeline):
+def test_the_picture_is_diffusers_own_and_depends_on_each_option_that_shapes_it(tiny_flux, pipeline):
     expected = diffusers_result(tiny_flux, "a heron", 1)
     assert distance(picture(pipeline), expected) <= 1
-    for change in (
-        {"prompt": "a zebra"},
-        {"steps": 3},
-        {"guidance": 1.0},
-        {"flow_shift": 9},
-        {"max_sequence_length": 4},
-    ):
-        assert distance(picture(pipeline, **change), expected) > 4, change
+    others = {"prompt": "a zebra", "seed": 2, "steps": 3, "guidance": 1.0, "flow_shift": 9, "max_sequence_length": 4}
+    checked_elsewhere = {"width", "height", "count", "format", "use_lora"}
+    for name in sorted(pipeline.model.info.fields - checked_elsewhere):
+        assert distance(picture(pipeline, **{name: others[name]}), expected) > 4, name
     assert distance(picture(pipeline), expected) <= 1
     assert distance(picture(pipeline, width=48), diffusers_result(tiny_flux, "a heron", 1, width=48)) <= 1
 
@@ -95,6 +92,18 @@ def test_nan_in_the_latents_or_the_picture_is_an_error(pipeline):
         pytest.raises(NonFinite, match="VAE"),
     ):
         picture(pipeline)
+
+
+def test_a_failed_request_leaves_no_hook_on_the_denoiser(pipeline):
+    def fail(step, steps, finite):
+        raise KeyError
+
+    request = resolve(GenerateRequest(prompt="a heron", **REQUEST), pipeline.model.info)
+    transformer = pipeline.stages["denoise"].components["transformer"]
+    hooks = list(transformer._forward_pre_hooks)
+    with pytest.raises(KeyError):
+        pipeline.stages["denoise"].run(request, pipeline.stages["encode"].run(request, b""), fail)
+    assert list(transformer._forward_pre_hooks) == hooks
 
 
 def test_a_component_can_be_replaced_by_a_folder_or_a_bare_file(tiny_flux, tmp_path):

@@ -17,7 +17,8 @@ from quadtone.protos.v1.api_pb2 import GenerateRequest
 from quadtone.workers.errors import NonFinite
 from quadtone.workers.local import LocalPipeline
 from quadtone.workers.media.output import Media
-from quadtone.workers.media.video import Sound, encode_mp4
+from quadtone.workers.media.sound import Sound
+from quadtone.workers.media.video import encode_mp4
 from support.families import REQUESTS
 
 RED, WHITE = (200, 30, 40), (255, 255, 255)

@@ -1,7 +1,27 @@
-from .base import Family
-from .flux import Flux
-from .minimax_h3 import MiniMaxH3
-from .qwen_image import QwenImage
-from .wan import Wan
+"""A family adapts one of diffusers' pipelines to the three stages. Each is one file, and one line here."""
 
-FAMILIES: tuple[type[Family], ...] = (Flux, Wan, MiniMaxH3, QwenImage)
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+from ...loader.errors import CheckpointError
+from .base import Family
+
+# The first that claims a folder serves it.
+REGISTRY = (
+    "flux:Flux",
+    "wan:Wan",
+    "minimax_h3:MiniMaxH3",
+    "qwen_image:QwenImage",
+)
+
+
+def families() -> list[type[Family]]:
+    return [pkgutil.resolve_name(f"{__name__}.{entry}") for entry in REGISTRY]
+
+
+def family_of(model: str, index: Mapping[str, Any]) -> type[Family]:
+    if family := next((family for family in families() if family.claims(index)), None):
+        return family
+    supported = ", ".join(dict.fromkeys(family.pipelines[0] for family in families()))
+    raise CheckpointError(f"{model} is a {index.get('_class_name')}, which is not supported. Supported: {supported}")

@@ -1,20 +1,22 @@
-"""A family adapts one of diffusers' Modular Pipelines to the three stages."""
+"""What a family must declare, and the defaults that suit most."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
+from ...api.model_info import ModelInfo
 from ...api.pictures import read_picture
-from ...api.request import ModelInfo
 from ...loader.errors import CheckpointError
 from ...protos.v1.api_pb2 import GenerateRequest
+from ..context import RequestContext
+from ..folder import PipelineFolder
 from ..media.output import Media
-
-if TYPE_CHECKING:
-    from ..model import Model
+from .components import Component, Role
 
 
 class Family(ABC):
+    """The components, blocks, inputs and defaults of one line of models. It keeps nothing of a request."""
+
     name: ClassVar[str]
     pipelines: ClassVar[tuple[str, ...]]  # class names that a folder's index may give
     picture_inputs: ClassVar[Mapping[str, str]] = {}  # the blocks' name for each picture of a request
@@ -22,27 +24,32 @@ class Family(ABC):
     # Pixels in a frame, beyond which the VAE works in tiles. Tiles change the result, so only the size decides.
     tile_above: ClassVar[int | None] = None
 
-    def __init__(self, model: "Model") -> None:
-        self.model = model
+    def __init__(self, folder: PipelineFolder) -> None:
+        self.folder = folder
+
+    @classmethod
+    def claims(cls, index: Mapping[str, Any]) -> bool:
+        """Whether a folder with this `model_index.json` is one of this family's."""
+        return index.get("_class_name") in cls.pipelines
 
     @abstractmethod
-    def components(self) -> Mapping[str, tuple[str, ...]]:
-        """What each stage loads."""
+    def components(self) -> Mapping[str, Component]:
+        """By the name of each one's subfolder."""
 
-    def geometry(self) -> Mapping[str, tuple[str, ...]]:
-        """Models whose config a stage reads, but not their weights. Without them diffusers assumes default sizes."""
-        return {"denoise": ("vae",)}
+    def named(self, role: Role, stage: str | None = None) -> list[str]:
+        parts = self.components().items()
+        return [name for name, part in parts if part.role is role and (stage is None or stage in part.stages)]
 
     def unread(self, stage: str, name: str, model: Any) -> list[str]:
         """Modules of a component that the stage has no use for. They are not loaded."""
-        return ["decoder" if stage == "encode" else "encoder"] if name.endswith("vae") else []
+        return ["decoder" if stage == "encode" else "encoder"] if name in self.named(Role.VAE) else []
 
     @abstractmethod
     def describe(self) -> ModelInfo: ...
 
     def check_schedulers(self) -> None:
-        for name in self.components()["denoise"]:
-            if name.endswith("scheduler") and self.model.load_helper(name).config.get("stochastic_sampling"):
+        for name in self.named(Role.SCHEDULER):
+            if self.folder.load_helper(name).config.get("stochastic_sampling"):
                 raise CheckpointError(
                     f"{name} sets stochastic_sampling, which is not supported: its noise would not follow the seed"
                 )
@@ -70,17 +77,24 @@ class Family(ABC):
         names = self.picture_inputs
         return {names[field.name]: read_picture(data) for field, data in request.ListFields() if field.name in names}
 
-    def configure(self, stage: str, pipeline: Any, request: GenerateRequest) -> None:
-        """Set what diffusers takes as a component, not an input. Nothing may be left over from the last request."""
-        if stage == "denoise":
-            scheduler = self.model.load_helper("scheduler")
-            shift = {"shift": request.flow_shift, "flow_shift": request.flow_shift, "use_dynamic_shifting": False}
-            changes = {key: value for key, value in shift.items() if request.flow_shift and key in scheduler.config}
-            pipeline.scheduler = type(scheduler).from_config(scheduler.config, **changes)
-        elif self.tile_above and "vae" in self.components()[stage]:
-            pipeline.vae.use_tiling = request.width * request.height > self.tile_above
+    def prepare_encode(self, context: RequestContext) -> None:
+        """These three set what diffusers takes as a component, not an input. Each sets it for every request."""
+        self._set_tiling(context, "encode")
 
-    def denoiser_overrides(self) -> dict[str, Any]:
+    def prepare_denoise(self, context: RequestContext) -> None:
+        scheduler, shift = self.folder.load_helper("scheduler"), context.request.flow_shift
+        fixed = {"shift": shift, "flow_shift": shift, "use_dynamic_shifting": False}
+        changes = {key: value for key, value in fixed.items() if shift and key in scheduler.config}
+        context.pipeline.scheduler = type(scheduler).from_config(scheduler.config, **changes)
+
+    def prepare_decode(self, context: RequestContext) -> None:
+        self._set_tiling(context, "decode")
+
+    def _set_tiling(self, context: RequestContext, stage: str) -> None:
+        if self.tile_above and "vae" in self.named(Role.VAE, stage):
+            context.pipeline.vae.use_tiling = context.request.width * context.request.height > self.tile_above
+
+    def denoiser_overrides(self, context: RequestContext) -> dict[str, Any]:
         """Arguments that replace the blocks' own in the call of a transformer that is about to be made."""
         return {}
 

@@ -3,28 +3,40 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...api.request import ModelInfo
+from ...api.model_info import ModelInfo
 from ...protos.v1.api_pb2 import GenerateRequest
 from ..media.output import Media
 from .base import Family
+from .components import (
+    DENOISER,
+    SCHEDULER,
+    TEXT_ENCODER,
+    TOKENIZER,
+    VAE,
+    Component,
+)
 
 
 class Flux(Family):
     name = "flux"
     pipelines = ("FluxPipeline", "FluxModularPipeline")
 
-    def components(self) -> Mapping[str, tuple[str, ...]]:
+    def components(self) -> Mapping[str, Component]:
         return {
-            "encode": ("text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2"),
-            "denoise": ("transformer", "scheduler"),
-            "decode": ("vae",),
+            "text_encoder": TEXT_ENCODER,
+            "text_encoder_2": TEXT_ENCODER,
+            "tokenizer": TOKENIZER,
+            "tokenizer_2": TOKENIZER,
+            "transformer": DENOISER,
+            "scheduler": SCHEDULER,
+            "vae": VAE,
         }
 
     def describe(self) -> ModelInfo:
-        scale = 2 ** (len(self.model.skeleton("vae").config.block_out_channels) - 1)
-        distilled = not self.model.skeleton("transformer").config.guidance_embeds
+        scale = 2 ** (len(self.folder.skeleton("vae").config.block_out_channels) - 1)
+        distilled = not self.folder.skeleton("transformer").config.guidance_embeds
         return ModelInfo(
-            name=self.model.name,
+            name=self.folder.name,
             family=self.name,
             defaults={
                 "steps": 4 if distilled else 28,

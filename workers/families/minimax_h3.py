@@ -1,17 +1,25 @@
 """MiniMax-H3: video with sound, from text and optionally a first or last frame."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ...api.request import Canvas, ModelInfo
+from ...api.model_info import Canvas, ModelInfo
 from ...loader.errors import CheckpointError
 from ...protos.v1.api_pb2 import GenerateRequest
+from ..folder import PipelineFolder
 from ..media.output import Media
-from ..media.video import Sound
+from ..media.sound import Sound
 from .base import Family
-
-if TYPE_CHECKING:
-    from ..model import Model
+from .components import (
+    DENOISER,
+    PROCESSOR,
+    SCHEDULER,
+    TEXT_ENCODER,
+    TOKENIZER,
+    TWO_WAY_VAE,
+    VAE,
+    Component,
+)
 
 FRAME_RATE, SHORTEST, LONGEST = 24, 5, 15  # seconds
 ENCODER_LAYERS = 50  # it conditions on their output, before any final norm
@@ -23,23 +31,25 @@ class MiniMaxH3(Family):
     picture_inputs = {"first_frame": "image", "last_frame": "last_image"}  # noqa: RUF012
     on_host = ("text_token_tags",)
 
-    def __init__(self, model: "Model") -> None:
-        super().__init__(model)
-        if "video_vae" in model.index:
+    def __init__(self, folder: PipelineFolder) -> None:
+        super().__init__(folder)
+        if "video_vae" in folder.index:
             raise CheckpointError(
-                f"{model.name} has MiniMax-H3's original layout, of which only the transformer can be read. Name the "
+                f"{folder.name} has MiniMax-H3's original layout, of which only the transformer can be read. Name the "
                 "folder with diffusers' layout, and add --component transformer=..."
             )
 
-    def components(self) -> Mapping[str, tuple[str, ...]]:
+    def components(self) -> Mapping[str, Component]:
         return {
-            "encode": ("text_encoder", "tokenizer", "processor", "vae"),
-            "denoise": ("transformer", "scheduler", "audio_scheduler"),
-            "decode": ("vae", "audio_vae"),
+            "text_encoder": TEXT_ENCODER,
+            "tokenizer": TOKENIZER,
+            "processor": PROCESSOR,
+            "vae": TWO_WAY_VAE,
+            "transformer": DENOISER,
+            "scheduler": SCHEDULER,
+            "audio_scheduler": SCHEDULER,
+            "audio_vae": VAE,
         }
-
-    def geometry(self) -> Mapping[str, tuple[str, ...]]:
-        return {"denoise": ("vae", "audio_vae")}
 
     def unread(self, stage: str, name: str, model: Any) -> list[str]:
         if name != "text_encoder":
@@ -50,14 +60,14 @@ class MiniMaxH3(Family):
         return [*later, "model.language_model.norm", "lm_head"]
 
     def describe(self) -> ModelInfo:
-        vae, index = self.model.skeleton("vae"), self.model.index
-        step = vae.spatial_compression_ratio * self.model.skeleton("transformer").config.patch_size[2]
+        vae, index = self.folder.skeleton("vae"), self.folder.index
+        step = vae.spatial_compression_ratio * self.folder.skeleton("transformer").config.patch_size[2]
         clip, shortest = vae.config.clip_length, SHORTEST * FRAME_RATE
         frames = range(shortest + (vae.tokens_chunk_size - shortest) % clip, LONGEST * FRAME_RATE + 1, clip)
         canvas = Canvas(index.get("canvas_short_edge", 768), index.get("canvas_max_pixels", 768 * 1344))
         width, height = canvas.size(16 / 9, step)
         return ModelInfo(
-            name=self.model.name,
+            name=self.folder.name,
             family=self.name,
             defaults={"steps": 50, "width": width, "height": height, "frames": frames[0]},
             optional=frozenset({"flow_shift", *self.picture_inputs}),

@@ -3,11 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...api.request import ModelInfo
+from ...api.model_info import ModelInfo
 from ...loader.errors import CheckpointError
 from ...protos.v1.api_pb2 import GenerateRequest
+from ..context import RequestContext
 from ..media.output import Media
 from .base import Family
+from .components import (
+    DENOISER,
+    SCHEDULER,
+    TEXT_ENCODER,
+    TOKENIZER,
+    VAE,
+    Component,
+)
 
 # Settings of the transformer that only other pipelines can run.
 VARIANTS = {
@@ -23,19 +32,25 @@ class QwenImage(Family):
     pipelines = ("QwenImagePipeline", "QwenImageModularPipeline")
     tile_above = 2048 * 2048
 
-    def components(self) -> Mapping[str, tuple[str, ...]]:
-        return {"encode": ("text_encoder", "tokenizer"), "denoise": ("transformer", "scheduler"), "decode": ("vae",)}
+    def components(self) -> Mapping[str, Component]:
+        return {
+            "text_encoder": TEXT_ENCODER,
+            "tokenizer": TOKENIZER,
+            "transformer": DENOISER,
+            "scheduler": SCHEDULER,
+            "vae": VAE,
+        }
 
     def unread(self, stage: str, name: str, model: Any) -> list[str]:
         return ["model.visual", "lm_head"] if name == "text_encoder" else super().unread(stage, name, model)
 
     def describe(self) -> ModelInfo:
-        config = self.model.skeleton("transformer").config
+        config = self.folder.skeleton("transformer").config
         for key in filter(config.get, VARIANTS):
             raise CheckpointError(f"transformer sets {key}, as {VARIANTS[key]} does, which is not supported")
-        scale = 2 ** len(self.model.skeleton("vae").config.temperal_downsample)
+        scale = 2 ** len(self.folder.skeleton("vae").config.temperal_downsample)
         return ModelInfo(
-            name=self.model.name,
+            name=self.folder.name,
             family=self.name,
             defaults={
                 "steps": 50,
@@ -48,7 +63,7 @@ class QwenImage(Family):
             size_step=2 * scale,
             max_sequence_length=1024,
             # Stretching a schedule of one step to a given end divides by zero.
-            min_steps=2 if self.model.load_helper("scheduler").config.get("shift_terminal") else 1,
+            min_steps=2 if self.folder.load_helper("scheduler").config.get("shift_terminal") else 1,
             classifier_free="with a negative prompt",
             warm_up={"steps": 2, "width": 8 * scale, "height": 8 * scale},
         )
@@ -64,15 +79,16 @@ class QwenImage(Family):
             "max_sequence_length": request.max_sequence_length,
         }
 
-    def configure(self, stage: str, pipeline: Any, request: GenerateRequest) -> None:
-        super().configure(stage, pipeline, request)
-        if stage == "encode":
-            # Here the guider only says whether to encode a negative prompt.
-            pipeline.guider.guidance_scale = 2 if request.HasField("negative_prompt") else 1
-        elif stage == "denoise":
-            pipeline.guider.guidance_scale = request.guidance
+    def prepare_encode(self, context: RequestContext) -> None:
+        super().prepare_encode(context)
+        # Here the guider only says whether to encode a negative prompt.
+        context.pipeline.guider.guidance_scale = 2 if context.request.HasField("negative_prompt") else 1
 
-    def denoiser_overrides(self) -> dict[str, Any]:
+    def prepare_denoise(self, context: RequestContext) -> None:
+        super().prepare_denoise(context)
+        context.pipeline.guider.guidance_scale = context.request.guidance
+
+    def denoiser_overrides(self, context: RequestContext) -> dict[str, Any]:
         # One prompt is never padded, and even a mask of ones rules out the fastest attention kernels.
         return {"encoder_hidden_states_mask": None}
 

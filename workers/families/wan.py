@@ -2,17 +2,28 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ...api.model_info import ModelInfo
+from ...api.options import MAX_FRAMES, MAX_SIDE
 from ...api.pictures import blank_picture
-from ...api.request import MAX_FRAMES, MAX_SIDE, ModelInfo
 from ...loader.errors import CheckpointError
 from ...protos.v1.api_pb2 import GenerateRequest
+from ..context import RequestContext
+from ..folder import PipelineFolder
 from ..media.output import Media
 from .base import Family
-
-if TYPE_CHECKING:
-    from ..model import Model
+from .components import (
+    DENOISER,
+    IMAGE_ENCODER,
+    PROCESSOR,
+    SCHEDULER,
+    TEXT_ENCODER,
+    TOKENIZER,
+    TWO_WAY_VAE,
+    VAE,
+    Component,
+)
 
 FRAME_RATE = 16
 TEXT_LENGTH = 512
@@ -32,28 +43,30 @@ class Wan(Family):
     picture_inputs = {"first_frame": "resized_image", "last_frame": "resized_last_image"}  # noqa: RUF012
     tile_above = 1280 * 720
 
-    def __init__(self, model: "Model") -> None:
-        super().__init__(model)
-        if model.index.get("expand_timesteps"):
+    def __init__(self, folder: PipelineFolder) -> None:
+        super().__init__(folder)
+        if folder.index.get("expand_timesteps"):
             raise CheckpointError(
-                f"{model.name} sets expand_timesteps, as Wan2.2 TI2V-5B does, which is not supported. "
+                f"{folder.name} sets expand_timesteps, as Wan2.2 TI2V-5B does, which is not supported. "
                 "Wan 2.1 and Wan2.2-A14B are"
             )
-        self.boundary = model.index.get("boundary_ratio")
+        self.boundary = folder.index.get("boundary_ratio")
         self.experts = ("transformer",) if self.boundary is None else ("transformer", "transformer_2")
-        self.from_picture = "Image" in model.index["_class_name"]
+        self.from_picture = "Image" in folder.index["_class_name"]
         self.with_clip = self.from_picture and self.boundary is None
 
-    def components(self) -> Mapping[str, tuple[str, ...]]:
-        pictures = ("vae",) * self.from_picture + ("image_encoder", "image_processor") * self.with_clip
+    def components(self) -> Mapping[str, Component]:
         return {
-            "encode": ("text_encoder", "tokenizer", *pictures),
-            "denoise": (*self.experts, "scheduler"),
-            "decode": ("vae",),
+            "text_encoder": TEXT_ENCODER,
+            "tokenizer": TOKENIZER,
+            "vae": TWO_WAY_VAE if self.from_picture else VAE,
+            **({"image_encoder": IMAGE_ENCODER, "image_processor": PROCESSOR} if self.with_clip else {}),
+            **dict.fromkeys(self.experts, DENOISER),
+            "scheduler": SCHEDULER,
         }
 
     def describe(self) -> ModelInfo:
-        vae = self.model.skeleton("vae").config
+        vae = self.folder.skeleton("vae").config
         scale, stride = 2 ** len(vae.temperal_downsample), 2 ** sum(vae.temperal_downsample)
         if vae.patch_size is not None:
             raise CheckpointError(f"vae has patch_size={vae.patch_size}, as Wan2.2 TI2V-5B's does; it is not supported")
@@ -68,7 +81,7 @@ class Wan(Family):
         if self.boundary is not None:
             optional |= {"guidance_2", "last_frame"} if self.from_picture else {"guidance_2"}
         return ModelInfo(
-            name=self.model.name,
+            name=self.folder.name,
             family=self.name,
             defaults=defaults,
             optional=frozenset(optional),
@@ -121,27 +134,27 @@ class Wan(Family):
             "max_sequence_length": request.max_sequence_length or TEXT_LENGTH,
         }
 
-    def configure(self, stage: str, pipeline: Any, request: GenerateRequest) -> None:
-        super().configure(stage, pipeline, request)
-        if stage == "denoise":
-            self._scheduler = pipeline.scheduler
-            pipeline.guider.guidance_scale = request.guidance
-            if self.boundary is not None:
-                pipeline.guider_2.guidance_scale = request.guidance_2 or request.guidance
-                pipeline.register_to_config(boundary_ratio=self.boundary)
+    def prepare_denoise(self, context: RequestContext) -> None:
+        super().prepare_denoise(context)
+        pipeline, request = context.pipeline, context.request
+        pipeline.guider.guidance_scale = request.guidance
+        if self.boundary is not None:
+            pipeline.guider_2.guidance_scale = request.guidance_2 or request.guidance
+            pipeline.register_to_config(boundary_ratio=self.boundary)
 
-    def denoiser_overrides(self) -> dict[str, Any]:
-        # Or the scheduler would look its first timestep up, and start a step late when the second is equal.
-        self._scheduler.set_begin_index(0)
+    def denoiser_overrides(self, context: RequestContext) -> dict[str, Any]:
+        scheduler = context.pipeline.scheduler
+        # A scheduler that has to look up its first timestep starts a step late when the second one is equal.
+        scheduler.set_begin_index(0)
         # The modular loop casts the timestep to the compute dtype, and bfloat16 holds only every fourth one above 512.
-        return {"timestep": self._scheduler.timesteps[self._scheduler.step_index or 0].expand(1)}
+        return {"timestep": scheduler.timesteps[scheduler.step_index or 0].expand(1)}
 
     def media(self, state: Any) -> Media:
         return Media.from_floats(state.get("videos")[0], FRAME_RATE)
 
     @cached_property
     def _configs(self) -> dict[str, Any]:
-        return {name: self.model.skeleton(name).config for name in self.experts}
+        return {name: self.folder.skeleton(name).config for name in self.experts}
 
     def _check_experts(self, channels: int) -> None:
         for name, config in self._configs.items():

@@ -10,15 +10,19 @@ from numpy.typing import NDArray
 from PIL import Image, PngImagePlugin
 from safetensors.numpy import save
 
+from ...api.options import OPTIONS
+from ...api.request import given_options
 from ...protos.v1.api_pb2 import GenerateRequest
 from ..errors import NonFinite
-from .video import Sound, encode_mp4
+from .sound import Sound
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Media:
+    """A result before it is a file: its frames, and any sound."""
+
     frames: NDArray[np.uint8]  # (frames, height, width, 3)
     frame_rate: int | None = None
     sound: Sound | None = None
@@ -41,6 +45,8 @@ class Media:
             arrays = {"frames": self.frames} | ({"audio": self.sound.samples} if self.sound else {})
             return save({name: np.ascontiguousarray(array) for name, array in arrays.items()}, {"quadtone": notes})
         if request.format == "mp4":
+            from .video import encode_mp4  # only video needs PyAV
+
             return encode_mp4(self.frames, self.frame_rate or 1, self.sound, notes)
         text, file = PngImagePlugin.PngInfo(), io.BytesIO()
         text.add_text("quadtone", notes)
@@ -50,9 +56,5 @@ class Media:
 
 def provenance(request: GenerateRequest, model: dict[str, Any]) -> dict[str, Any]:
     """What made a file. It holds no time or id, so that equal requests give equal bytes."""
-    settings = {
-        field.name: list(value) if field.name == "use_lora" else value
-        for field, value in request.ListFields()
-        if field.name not in ("count", "format") and not isinstance(value, bytes)
-    }
+    settings = {name: value for name, value in given_options(request).items() if OPTIONS[name].recorded}
     return {"format_version": FORMAT_VERSION, **model, **settings}

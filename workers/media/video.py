@@ -1,7 +1,6 @@
 """Writes an MP4 that browsers play: H.264 in 4:2:0, AAC, and the index before the data."""
 
 import tempfile
-from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
@@ -9,6 +8,8 @@ import av
 import numpy as np
 from av.video.reformatter import ColorRange, Colorspace
 from numpy.typing import NDArray
+
+from .sound import Sound
 
 AAC_RATES = (22050, 24000, 32000, 44100, 48000)
 X264 = {
@@ -18,12 +19,6 @@ X264 = {
     # Players guess at colours that are not labelled, and guess differently.
     "x264-params": "colorprim=bt709:transfer=bt709:colormatrix=bt709:range=tv",
 }
-
-
-@dataclass(frozen=True)
-class Sound:
-    samples: NDArray[np.float32]  # (2, samples), from -1 to 1
-    rate: int
 
 
 def encode_mp4(frames: NDArray[np.uint8], frame_rate: int, sound: Sound | None, comment: str) -> bytes:

@@ -2,7 +2,6 @@
 
 import re
 import secrets
-import socket
 import traceback
 from datetime import timedelta
 from pathlib import Path
@@ -11,8 +10,9 @@ from typing import cast
 import torch
 import torch.distributed as dist
 
-from ...loader.shard import Ranks
-from ...protos.transport import is_loopback
+from ...api.mesh import Mesh
+from ...protos.transport import is_loopback, listen
+from .mesh import MeshGroups
 
 JOIN_TIMEOUT = timedelta(minutes=10)
 FOREVER = timedelta(days=3650)
@@ -27,7 +27,7 @@ def open_store(host: str, size: int, folder: Path) -> tuple[dist.Store, Rendezvo
         path = str(folder / f"quadtone-group-{secrets.token_hex(8)}")
         return find_store(path, size), path
     # Left to itself, torch would listen on every interface.
-    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener = listen(host, 0)
     port = listener.getsockname()[1]
     store = dist.TCPStore(
         host, port, size, True, JOIN_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
@@ -43,18 +43,19 @@ def find_store(rendezvous: Rendezvous, size: int) -> dist.Store:
     return dist.TCPStore(*rendezvous, size, False, JOIN_TIMEOUT)
 
 
-class Group:
-    """A rank whose peer is alive but absent hangs, and cannot be interrupted. So collectives have a timeout, and a
+class ReplicaGroup:
+    """All the ranks of a replica, as one of them sees them: it hands out work, takes votes and passes on faults.
+
+    A rank whose peer is alive but absent hangs, and cannot be interrupted. So collectives have a timeout, and a
     group is never repaired: after any error it is replaced whole.
     """
 
-    def __init__(self, store: dist.Store, rank: int, size: int, on_gpu: bool, timeout: float) -> None:
+    def __init__(self, store: dist.Store, rank: int, mesh: Mesh, on_gpu: bool, timeout: float) -> None:
         self.rank, limit = rank, timedelta(seconds=timeout)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=FOREVER)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=mesh.size, timeout=FOREVER)
         # The default group only hands out work, for which an idle rank may wait any time.
         self._control = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=limit))
-        compute = cast(dist.ProcessGroup, dist.new_group(backend="nccl", timeout=limit)) if on_gpu else self._control
-        self.ranks = Ranks.of(compute)
+        self.axes = MeshGroups.create(mesh, "nccl" if on_gpu else "gloo", limit)
         self._notes = store.clone()  # its own connection, so that it answers while a collective waits on the other
 
     def share(self, *parts: bytes) -> list[bytes]:

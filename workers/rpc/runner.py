@@ -5,47 +5,35 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from grpc import StatusCode
-
+from ...api.errors import RequestTooLarge, ServiceError, StageFailed, Unavailable, error_named
 from ...protos.v1.api_pb2 import GenerateRequest
 from ..errors import Cancelled, NonFinite, WorkerBroken
 from .engine import Engine, stop_if_not_finite
 
 if TYPE_CHECKING:
-    from ..parallel.group import Group
+    from ..parallel.group import ReplicaGroup
 
 log = logging.getLogger(__name__)
 
 # A broken rank admits it only after this long, so that the cause reaches the gateway before the group is killed.
 REPORT_GRACE = 1.0
-SOURCE_LOST = StatusCode.FAILED_PRECONDITION
-
-
-@dataclass(eq=False)
-class Failure(Exception):
-    """After UNAVAILABLE the stage is tried again, and after SOURCE_LOST those before it. Others end the request."""
-
-    code: StatusCode
-    message: str
-
-    def __str__(self) -> str:
-        return self.message
 
 
 class Runner:
-    def __init__(self, name: str, engine: Engine, group: "Group | None") -> None:
+    """Runs one job at a time on a rank's engine. After an error that leaves the ranks out of step, it is broken."""
+
+    def __init__(self, name: str, engine: Engine, group: "ReplicaGroup | None") -> None:
         self.name, self.engine, self.group = name, engine, group
         self._last_progress: float | None = None  # None while idle
         self._key = ""  # of the latest job
         self._broken: tuple[float, str] | None = None
 
-    def refusal(self) -> Failure | None:
+    def refusal(self) -> ServiceError | None:
         """Why no job may begin."""
         self.peer_failure()
-        return Failure(StatusCode.UNAVAILABLE, self._broken[1]) if self._broken else None
+        return Unavailable(self._broken[1]) if self._broken else None
 
     def follow(self) -> None:
         """Run whatever rank 0 runs, until the group breaks."""
@@ -55,18 +43,18 @@ class Runner:
                 self.run("", b"", b"", lambda step, steps: None, lambda: False)
             except Cancelled:
                 continue
-            except Failure as failure:
+            except ServiceError as failure:
                 if self._broken:
                     with suppress(RuntimeError):  # rank 0 may be gone
-                        self.group.post_fault(json.dumps([self._key, failure.code.name, failure.message]))
+                        self.group.post_fault(json.dumps([self._key, type(failure).__name__, str(failure)]))
 
-    def peer_failure(self, key: str | None = None) -> Failure | None:
+    def peer_failure(self, key: str | None = None) -> ServiceError | None:
         """What another rank's failure means for a job. Only the job that it happened in takes the blame."""
         if self.group is None or (posted := self.group.posted_fault()) is None:
             return None
-        culprit, code, message = json.loads(posted)
+        culprit, kind, message = json.loads(posted)
         self._broken = self._broken or (time.monotonic(), message)
-        return Failure(StatusCode[code] if culprit == key else StatusCode.UNAVAILABLE, message)
+        return error_named(kind, message) if culprit == key else Unavailable(message)
 
     def fault(self, stall_timeout: float) -> str | None:
         """Why this rank's group must be replaced, if it must."""
@@ -109,18 +97,17 @@ class Runner:
         # Raised out here so that it does not keep the failed step's tensors alive.
         raise failure
 
-    def _classify(self, error: BaseException) -> Failure:
-        """The one place where a stage's exceptions become statuses."""
+    def _classify(self, error: BaseException) -> ServiceError:
+        """The one place where a stage's exceptions become the service's errors."""
         if isinstance(error, NonFinite):
-            return Failure(StatusCode.INTERNAL, f"{self.name}: {error}")
+            return StageFailed(f"{self.name}: {error}")
         log.error("%s: %s failed", self._key, self.name, exc_info=error)
         workers_fault = isinstance(error, WorkerBroken) or (self.group is not None and self.group.lost_peer(error))
         if isinstance(error, MemoryError):
             advice = "Ask for a smaller size or fewer frames, or serve with more ranks or quantized weights"
-            failure = Failure(StatusCode.RESOURCE_EXHAUSTED, f"{self.name} ran out of memory. {advice}. {error}")
+            failure: ServiceError = RequestTooLarge(f"{self.name} ran out of memory. {advice}. {error}")
         else:
-            code = StatusCode.UNAVAILABLE if workers_fault else StatusCode.INTERNAL
-            failure = Failure(code, f"{self.name}: {type(error).__name__}: {error}")
+            failure = (Unavailable if workers_fault else StageFailed)(f"{self.name}: {type(error).__name__}: {error}")
         if workers_fault or self.group:  # after an error on one rank, the others are out of step
-            self._broken = time.monotonic(), failure.message
+            self._broken = time.monotonic(), str(failure)
         return failure

@@ -9,22 +9,25 @@ from typing import Any
 
 import grpc
 
+from ...api.errors import ResultLost, ServiceError
 from ...protos.internal.stage_pb2 import FetchRequest, FetchResponse, RunRequest, RunResponse
 from ...protos.internal.stage_pb2_grpc import StageServiceServicer, add_StageServiceServicer_to_server
 from ...protos.link import StageLink
 from ...protos.transport import SERVER_OPTIONS, RequireToken, address
 from ...protos.wire import WireError, checksum, chunks
 from ..errors import Cancelled
-from .runner import SOURCE_LOST, Failure, Runner
+from .runner import Runner
 
 log = logging.getLogger(__name__)
 
 PEER_POLL = 0.25
 
-Event = RunResponse | bytes | Failure
+Event = RunResponse | bytes | ServiceError
 
 
 class StageServer(StageServiceServicer):
+    """Runs the gateway's jobs one at a time, and holds each result for the next stage to fetch."""
+
     def __init__(self, runner: Runner, secret: str, executor: ThreadPoolExecutor) -> None:
         self._runner, self._secret, self._executor = runner, secret, executor
         self.held: dict[str, bytes] = {}
@@ -45,9 +48,9 @@ class StageServer(StageServiceServicer):
             self.held[request.key] = await self._work(request, context)
             await context.write(RunResponse(done=True))
             await asyncio.Future()  # until the gateway hangs up
-        except Failure as failure:
-            log.warning("%s: %s", request.key, failure.message)
-            await context.write(RunResponse(failure_code=failure.code.name, failure=failure.message))
+        except ServiceError as failure:
+            log.warning("%s: %s", request.key, failure)
+            await context.write(RunResponse(failure_kind=type(failure).__name__, failure=str(failure)))
         finally:
             self.held.pop(request.key, None)
 
@@ -67,7 +70,7 @@ class StageServer(StageServiceServicer):
         try:
             return await link.fetch(request.source_key)
         except (ConnectionError, WireError) as error:
-            raise Failure(SOURCE_LOST, f"{self._runner.name} could not fetch its input: {error}") from None
+            raise ResultLost(f"{self._runner.name} could not fetch its input: {error}") from None
         finally:
             await link.close()
 
@@ -84,7 +87,7 @@ class StageServer(StageServiceServicer):
         def work(inputs: bytes) -> None:
             try:
                 post(self._runner.run(request.key, request.request, inputs, progress, stop.is_set))
-            except Failure as failure:
+            except ServiceError as failure:
                 post(failure.with_traceback(None))
             except Cancelled:
                 log.info("%s: cancelled", request.key)
@@ -106,7 +109,7 @@ class StageServer(StageServiceServicer):
                 await context.write(event)
         finally:
             stop.set()
-        if isinstance(event, Failure):
+        if isinstance(event, ServiceError):
             raise event
         return event
 

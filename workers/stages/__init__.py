@@ -1,1 +1,19 @@
 """Encode, denoise and decode: slices of diffusers' blocks, each with the models that it runs."""
+
+import torch
+
+from ..model import Model
+from ..parallel.mesh import MeshGroups
+from .base import Stage
+from .decode import DecodeStage
+from .denoise import DenoiseStage
+from .encode import EncodeStage
+
+CLASSES: dict[str, type[Stage]] = {"encode": EncodeStage, "denoise": DenoiseStage, "decode": DecodeStage}
+
+
+def load_stage(
+    model: Model, name: str, device: torch.device, axes: MeshGroups | None = None, shares_device: bool = False
+) -> Stage:
+    """Reads this rank's weights. Without `axes`, it is the replica's only rank."""
+    return CLASSES[name](model, device, axes or MeshGroups(), shares_device)

@@ -1,15 +1,19 @@
 """Cuts diffusers' blocks into the three stages."""
 
-from collections.abc import Callable
 from typing import Any
 
 from diffusers.modular_pipelines import (
+    InputParam,
     LoopSequentialPipelineBlocks,
     ModularPipelineBlocks,
     SequentialPipelineBlocks,
 )
 
-from ...api.request import STAGES
+from ...api.options import STAGES
+
+# The name of a function of the loop's state and the step's index. diffusers deep-copies its inputs, which leaves a
+# function alone but would copy a bound method's whole object.
+AFTER_STEP = "quadtone_after_step"
 
 
 def split_stages(blocks: Any) -> dict[str, Any]:
@@ -26,24 +30,23 @@ def needed_after(stage: str, stages: dict[str, Any]) -> set[str]:
     return {parameter.name for name in later for parameter in stages[name].inputs if parameter.name}
 
 
-def watch_steps(blocks: Any, callback: Callable[[Any, int], None]) -> None:
-    """Have each denoising loop call `callback(block_state, index)` after every step. diffusers has no hook for it."""
+def watch_steps(blocks: Any) -> None:
+    """End each step of every denoising loop with a call of the input `AFTER_STEP`. diffusers has no hook for it."""
     if isinstance(blocks, LoopSequentialPipelineBlocks):
-        blocks.sub_blocks["quadtone_step"] = _AfterStep(callback)
+        blocks.sub_blocks[AFTER_STEP] = _AfterStep()
         blocks.set_progress_bar_config(disable=True)
         return
     for block in blocks.sub_blocks.values():
-        watch_steps(block, callback)
+        watch_steps(block)
 
 
 class _AfterStep(ModularPipelineBlocks):
     description = "Reports the step, and stops the loop when asked."
 
-    def __init__(self, callback: Callable[[Any, int], None]) -> None:
-        super().__init__()
-        # diffusers deep-copies blocks. It would copy a bound method's whole object, but leaves a function alone.
-        self.callback = lambda state, index: callback(state, index)
+    @property
+    def inputs(self) -> list[Any]:
+        return [InputParam(AFTER_STEP, required=True)]
 
     def __call__(self, components: Any, block_state: Any, i: int, t: Any) -> tuple[Any, Any]:
-        self.callback(block_state, i)
+        getattr(block_state, AFTER_STEP)(block_state, i)
         return components, block_state

@@ -3,18 +3,18 @@
 import hashlib
 from collections import OrderedDict
 
+from ...api.options import OPTIONS, PICTURES
+from ...api.request import given_options
 from ...protos.v1.api_pb2 import GenerateRequest
 
 CACHE_BYTES = 256 << 20
 
-# Every other field is part of the key, so that a new one costs a miss rather than a wrong hit.
-NEVER_ENCODED = ("seed", "count", "format", "steps", "guidance", "guidance_2", "flow_shift")
-ENCODED_WITH_PICTURES = ("width", "height", "frames")
-
 
 class PromptCache:
-    """Drops the least recently used. It goes by requests and sizes alone, which are the same on every rank of a
-    group, so all ranks hit or miss together.
+    """The encode stage's latest results, within a limit of bytes.
+
+    It goes by requests and sizes alone, which are the same on every rank of a group,
+    so all ranks hit or miss together.
     """
 
     def __init__(self, limit: int = CACHE_BYTES) -> None:
@@ -37,7 +37,8 @@ class PromptCache:
 
 
 def _key(request: GenerateRequest) -> bytes:
-    pictures = request.HasField("first_frame") or request.HasField("last_frame")
-    unread = NEVER_ENCODED if pictures else NEVER_ENCODED + ENCODED_WITH_PICTURES
-    read = GenerateRequest(**{field.name: value for field, value in request.ListFields() if field.name not in unread})
+    given = given_options(request)
+    pictures = any(name in given for name in PICTURES)
+    names = (name for name in given if "encode" in OPTIONS[name].stages or (pictures and OPTIONS[name].sizes_pictures))
+    read = GenerateRequest(**{name: given[name] for name in names})
     return hashlib.sha256(read.SerializeToString(deterministic=True)).digest()

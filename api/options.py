@@ -1,0 +1,79 @@
+"""The table of request options. Flags, prompt-file columns, checks, cache keys and the reference follow from it.
+
+To add an option, add a row here and a field to `GenerateRequest`, and list it in the families that take it.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+
+STAGES = ("encode", "denoise", "decode")
+ENCODE, DENOISE, DECODE = (STAGES[:1], STAGES[1:2], STAGES[2:])
+
+MAX_PROMPT_CHARACTERS = 32_000
+MAX_SIDE = 8192
+MAX_FRAMES = 1024
+MAX_SEED = (1 << 63) - 1
+
+
+class Kind(Enum):
+    """Each value is how a flag's help shows it."""
+
+    TEXT = "TEXT"  # prose, kept as it is written
+    NAME = "NAME"  # a word from a list
+    INTEGER = "N"
+    NUMBER = "X"
+    PICTURE = "FILE"  # the contents of a file
+    ADAPTER = "NAME[:WEIGHT]"
+
+
+@dataclass(frozen=True)
+class Option:
+    """One field of a request."""
+
+    name: str
+    kind: Kind
+    help: str
+    stages: tuple[str, ...]  # those that read it. A stage's result depends on no other option
+    bounds: tuple[float, float] | None = None  # inclusive; a model may narrow them
+    repeated: bool = False
+    universal: bool = False  # every model takes it. Otherwise a model must list it
+    sizes_pictures: bool = False  # the encode stage also reads it, when the request has a picture
+    flag: bool = True  # False where the commands give it another way
+    column: bool = True  # whether a prompt file may set it
+    recorded: bool = True  # in the output's metadata
+    comparable: bool = False  # two results that differ only in this can still be compared pixel by pixel
+
+
+def _side(name: str) -> Option:
+    help = "A multiple of the model's step. Never rounded."
+    return Option(name, Kind.INTEGER, help, DENOISE + DECODE, (1, MAX_SIDE), sizes_pictures=True, flag=False)
+
+
+# fmt: off
+_ROWS = (
+    Option("prompt", Kind.TEXT, "What to draw.", ENCODE, universal=True, flag=False),
+    Option("seed", Kind.INTEGER, "Chooses the noise. Random, and reported, when not given.", DENOISE, (0, MAX_SEED),
+           universal=True),
+    Option("steps", Kind.INTEGER, "Denoising steps.", DENOISE, (1, 1000), comparable=True),
+    _side("width"),
+    _side("height"),
+    Option("frames", Kind.INTEGER, "Video frames.", DENOISE + DECODE, sizes_pictures=True),
+    Option("negative_prompt", Kind.TEXT, "What to steer away from.", ENCODE, comparable=True),
+    Option("guidance", Kind.NUMBER, "The family's usual guidance scale.", DENOISE, (0, 1000.0), comparable=True),
+    Option("guidance_2", Kind.NUMBER, "Guidance of the second expert. Default: that of the first.", DENOISE,
+           (0, 1000.0), comparable=True),
+    Option("flow_shift", Kind.NUMBER, "A fixed shift of the noise schedule, in place of the model's own.", DENOISE,
+           (0.01, 1000), comparable=True),
+    Option("max_sequence_length", Kind.INTEGER, "Prompt tokens that are read.", ENCODE, comparable=True),
+    Option("first_frame", Kind.PICTURE, "A picture to start the video with.", ENCODE, recorded=False),
+    Option("last_frame", Kind.PICTURE, "A picture to end the video with.", ENCODE, recorded=False),
+    Option("count", Kind.INTEGER, "Results, from consecutive seeds.", (), (1, 256), universal=True, recorded=False),
+    Option("use_lora", Kind.ADAPTER, "Apply an adapter that the server has.", STAGES, repeated=True, universal=True,
+           comparable=True),
+    Option("format", Kind.NAME, "The kind of file. The commands choose it from the extension.", DECODE,
+           universal=True, flag=False, column=False, recorded=False),
+)
+# fmt: on
+
+OPTIONS = {option.name: option for option in _ROWS}
+PICTURES = tuple(option.name for option in _ROWS if option.kind is Kind.PICTURE)

@@ -1,0 +1,26 @@
+"""Brings the chart's schema up to date with the config: python deploy/schema.py"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from quadtone.api.config import SHORTHANDS, Config, StageConfig
+
+SCHEMA = Path(__file__).parent / "chart" / "values.schema.json"
+SET_BY_THE_CHART = ("gpu_share", "cpus")  # from the size of its pods
+
+
+def current() -> dict[str, Any]:
+    """The schema on disk, with the keys of `config` and the settings of a stage taken from the code."""
+    schema = json.loads(SCHEMA.read_text())
+    schema["properties"]["config"]["propertyNames"]["enum"] = [*Config.model_fields, *SHORTHANDS]
+    schema["definitions"]["stage"]["properties"] = {
+        name: {key: value for key, value in setting.items() if key not in ("title", "default")}
+        for name, setting in StageConfig.model_json_schema()["properties"].items()
+        if name not in SET_BY_THE_CHART
+    }
+    return schema
+
+
+if __name__ == "__main__":
+    SCHEMA.write_text(json.dumps(current(), indent=2) + "\n")

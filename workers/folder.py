@@ -1,0 +1,92 @@
+"""A pipeline folder with the user's replacements: where each component comes from, and what class it is."""
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+from ..api.model_options import ModelOptions
+from ..loader.errors import CheckpointError
+from ..loader.files.checkpoint import Checkpoint, read_json
+from ..loader.files.hub import Source
+from ..loader.load import compute_dtype
+from ..loader.planning.skeleton import build_skeleton
+
+DEMO = Path(__file__).parent.parent / "demo" / "model"
+BUNDLED: dict[str, dict[str, str]] = {"demo": {"transformer": "transformer_svdquant"}, "demo-dense": {}}
+INDEXES = ("model_index.json", "modular_model_index.json")
+VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model")
+
+
+class PipelineFolder:
+    """All that a family may ask about a model: its index and its components' configs. It reads no weight."""
+
+    def __init__(self, options: ModelOptions, device_kind: str = "cpu") -> None:
+        self.options, self.dtype = options, compute_dtype(options.dtype, device_kind)
+        self.root = Source(str(DEMO)) if options.model in BUNDLED else Source.parse(options.model, options.revision)
+        self.name = options.model if self.root.repo or options.model in BUNDLED else Path(self.root.path).resolve().name
+        self.folder = self.root.fetch(weights=False)
+        self.index = _read_index(self.folder, options.model)
+        self._helpers: dict[str, Any] = {}
+
+    def source(self, name: str) -> Source:
+        """The user's replacement, or the folder's own subfolder. Never the place that a modular index names."""
+        if (text := self.options.component.get(name)) is None:
+            return self.root / BUNDLED.get(self.options.model, {}).get(name, name)
+        source = Source.parse(text)
+        is_pipeline = not text.endswith(".safetensors") and _index_in(source.fetch(weights=False))
+        return source / name if is_pipeline else source
+
+    def skeleton(self, name: str) -> Any:
+        """The component with no weights. One that is replaced by bare weights keeps the pipeline's config."""
+        source = self.source(name)
+        if source == self.root / name:
+            return self._build(name, {})
+        return self._build(name, self._checkpoint(name).config)
+
+    def load_helper(self, name: str) -> Any:
+        """A component with no weights: a tokenizer, processor or scheduler."""
+        if name not in self._helpers:
+            folder = self.source(name).fetch(weights=False)
+            try:
+                self._helpers[name] = self._class(name).from_pretrained(folder, local_files_only=True)
+            except (OSError, ValueError) as error:
+                raise CheckpointError(f"{name}: cannot load {folder}: {error}") from error
+        return self._helpers[name]
+
+    def check_vocabulary(self, name: str) -> None:
+        """Given a folder with no vocabulary, transformers would build an empty tokenizer."""
+        folder = self.source(name).fetch(weights=False)
+        if not any(next(folder.glob(files), None) for files in VOCABULARIES):
+            raise CheckpointError(f"{name}: cannot load {folder}: it has no vocabulary")
+
+    def _checkpoint(self, name: str) -> Checkpoint:
+        return self.source(name).open()
+
+    def _build(self, name: str, config: dict[str, Any]) -> Any:
+        if not config.keys() & {"_class_name", "model_type"}:
+            config = read_json((self.root / name).fetch(weights=False) / "config.json")
+        return build_skeleton(config, self.dtype, self._class(name).__name__)
+
+    def _class(self, name: str) -> Any:
+        match self.index.get(name):
+            case ["diffusers" | "transformers" as library, str(class_name), *_]:
+                if found := getattr(importlib.import_module(library), class_name, None):
+                    return found
+            case None | [None, None, *_]:
+                raise CheckpointError(f"{self.options.model} has no {name}, which its pipeline needs")
+        raise CheckpointError(
+            f"{name} is {self.index[name][:2]}; only diffusers' and transformers' own classes are run"
+        )
+
+
+def _index_in(folder: Path) -> Path | None:
+    return next((folder / name for name in INDEXES if (folder / name).is_file()), None)
+
+
+def _read_index(folder: Path, model: str) -> dict[str, Any]:
+    if (path := _index_in(folder)) is None:
+        raise CheckpointError(
+            f"{model} is not a diffusers pipeline folder: it has no {INDEXES[0]}. "
+            "To use a lone transformer, name its pipeline and add --component transformer=..."
+        )
+    return read_json(path)

@@ -1,0 +1,14 @@
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def long_lived_imports() -> Iterator[None]:
+    """torch and diffusers make many objects that last for ever. Scanning them slows the start, and stalls steps."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -1,0 +1,10 @@
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Sound:
+    samples: NDArray[np.float32]  # (2, samples), from -1 to 1
+    rate: int

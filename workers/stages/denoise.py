@@ -1,0 +1,44 @@
+from collections.abc import Mapping
+from typing import Any
+
+from ...loader.planning.plan import Plan
+from ..accelerate.attention import use_fp8_attention
+from ..accelerate.compile import compile_blocks
+from ..context import RequestContext
+from ..families.components import Role
+from .base import Stage
+from .blocks import AFTER_STEP, watch_steps
+
+
+class DenoiseStage(Stage):
+    """Runs the denoising loop, from the seed's noise to clean latents, and reports each step."""
+
+    name = "denoise"
+
+    @property
+    def denoisers(self) -> list[Any]:
+        return [self.components[name] for name in self.family.named(Role.DENOISER)]
+
+    def transform_models(self, plans: Mapping[str, Plan]) -> None:
+        options = self.model.options
+        for name in self.family.named(Role.DENOISER):
+            if options.attention == "fp8":
+                self.settings["attention"] = use_fp8_attention(plans[name].model, self.device)
+            if options.compile:
+                compile_blocks(plans[name].model, bool(options.offload))
+                self.settings["compile"] = "blocks"
+
+    def transform_blocks(self, blocks: Any) -> None:
+        watch_steps(blocks)
+
+    def prepare(self, context: RequestContext) -> dict[str, Any]:
+        def override(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            return args, kwargs | self.family.denoiser_overrides(context)
+
+        def after_step(block_state: Any, index: int) -> None:
+            context.on_step(index + 1, len(block_state.timesteps), bool(block_state.latents.isfinite().all()))
+
+        self.family.prepare_denoise(context)
+        for denoiser in self.denoisers:
+            context.cleanup.enter_context(denoiser.register_forward_pre_hook(override, prepend=True, with_kwargs=True))
+        return {"generator": context.generator(), AFTER_STEP: after_step}

@@ -1,0 +1,33 @@
+from functools import cached_property
+from typing import Any
+
+from ...protos.v1.api_pb2 import GenerateRequest
+from ..context import RequestContext
+from ..rpc.engine import OnStep, stop_if_not_finite
+from .base import Stage
+from .prompt_cache import PromptCache
+
+
+class EncodeStage(Stage):
+    """Turns the prompt and any pictures into conditioning. It draws no noise, so one result serves every seed."""
+
+    name = "encode"
+
+    @cached_property
+    def cache(self) -> PromptCache:
+        return PromptCache()
+
+    def run(self, request: GenerateRequest, inputs: bytes, on_step: OnStep = stop_if_not_finite) -> bytes:
+        if (result := self.cache.get(request)) is None:
+            result = super().run(request, inputs, on_step)
+            self.cache.put(request, result)
+        return result
+
+    def prepare(self, context: RequestContext) -> dict[str, Any]:
+        self.family.prepare_encode(context)
+        return self.family.pictures(context.request)
+
+    def result(self, context: RequestContext, state: Any, wanted: set[str]) -> bytes:
+        # The denoiser takes its conditioning as a group of values, whose names its blocks do not declare.
+        grouped = {name for names in state.kwargs_mapping.values() for name in names}
+        return super().result(context, state, wanted | grouped)
