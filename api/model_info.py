@@ -22,6 +22,24 @@ class Canvas:
 
 
 @dataclass(frozen=True)
+class ImageInput:
+    """What a model does with a request's `image`."""
+
+    most: int = 1  # pictures in one request
+    mask: bool = False  # whether it can repaint a part of one
+    # The field with which the picture is noised and denoised again, which is when `strength` applies.
+    strength_with: Literal["image", "mask"] | None = None
+    shape_from: int = 0  # the picture whose shape a result with no size takes
+    step: int = 0  # what that size is a multiple of, where this is coarser than the model's step
+    min_side: int = 1
+    max_aspect: float = math.inf
+
+    @property
+    def fields(self) -> set[str]:
+        return {"image", *["mask"] * self.mask, *["strength"] * bool(self.strength_with)}
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     """All that a request is checked against, as plain data."""
 
@@ -42,8 +60,12 @@ class ModelInfo:
     canvas: Canvas | None = None  # with one, a request that gives no size takes its picture's shape
     empty_prompt: bool = True  # whether that is allowed
     classifier_free: Literal["always", "with a negative prompt"] | None = None  # when guidance above 1 applies
+    image: ImageInput | None = None
+    schedulers: tuple[str, ...] = ()
+    reserved: tuple[str, ...] = ()  # text that the model's encoder would take for the place of a picture
 
     @property
     def fields(self) -> frozenset[str]:
         universal = frozenset(name for name, option in OPTIONS.items() if option.universal)
-        return universal | self.optional | self.defaults.keys() | set(self.required)
+        offered = (self.image.fields if self.image else set()) | ({"scheduler"} if self.schedulers else set())
+        return universal | offered | self.optional | self.defaults.keys() | set(self.required)

@@ -52,6 +52,7 @@ def _side(name: str) -> Option:
 # fmt: off
 _ROWS = (
     Option("prompt", Kind.TEXT, "What to draw.", ENCODE, universal=True, flag=False),
+    # The encode stage reads it too where a family samples its VAE, and keeps no such result.
     Option("seed", Kind.INTEGER, "Chooses the noise. Random, and reported, when not given.", DENOISE, (0, MAX_SEED),
            universal=True),
     Option("steps", Kind.INTEGER, "Denoising steps.", DENOISE, (1, 1000), comparable=True),
@@ -67,6 +68,14 @@ _ROWS = (
     Option("max_sequence_length", Kind.INTEGER, "Prompt tokens that are read.", ENCODE, comparable=True),
     Option("first_frame", Kind.PICTURE, "A picture to start the video with.", ENCODE, recorded=False),
     Option("last_frame", Kind.PICTURE, "A picture to end the video with.", ENCODE, recorded=False),
+    Option("image", Kind.PICTURE, "A reference for an editing model; otherwise the picture to start from.", ENCODE,
+           repeated=True, recorded=False),
+    Option("mask", Kind.PICTURE, "Where to repaint the picture: what is white, or transparent.", ENCODE,
+           recorded=False),
+    Option("strength", Kind.NUMBER, "How far to stray from the picture: the share of the steps that are run.", DENOISE,
+           (0.001, 1), comparable=True),
+    Option("scheduler", Kind.NAME, "The solver that takes the steps, in place of the model's own.", DENOISE,
+           comparable=True),
     Option("count", Kind.INTEGER, "Results, from consecutive seeds.", (), (1, 256), universal=True, recorded=False),
     Option("use_lora", Kind.ADAPTER, "Apply an adapter that the server has.", STAGES, repeated=True, universal=True,
            comparable=True),

@@ -38,15 +38,25 @@ def open_picture(data: bytes) -> Image.Image:
     return picture
 
 
-def read_picture(data: bytes) -> Image.Image:
-    """As 8-bit sRGB, with white behind whatever is transparent."""
+def read_picture(data: bytes, keep_alpha: bool = False) -> Image.Image:
+    """As 8-bit sRGB, with white behind whatever is transparent unless the alpha channel is kept."""
     picture = open_picture(data)
     profile = picture.info.get("icc_profile")
     if picture.mode.startswith("I"):
         picture = _from_16_bits(picture)
     alpha = picture.convert("RGBA").getchannel("A") if picture.has_transparency_data else None
     colours = _to_srgb(picture if alpha is None else picture.convert("RGBA"), profile)
+    if alpha is not None and keep_alpha:
+        return Image.merge("RGBA", (*colours.split(), alpha))
     return colours if alpha is None else Image.composite(colours, Image.new("RGB", colours.size, "white"), alpha)
+
+
+def read_mask(data: bytes) -> Image.Image:
+    """In greys, white where to repaint. If any of it is transparent, that is the mark, whatever its colours."""
+    picture = read_picture(data, keep_alpha=True)
+    if picture.mode == "RGBA" and np.asarray(alpha := picture.getchannel("A")).min() < 128:
+        return ImageOps.invert(alpha)
+    return picture.convert("L")
 
 
 def _from_16_bits(picture: Image.Image) -> Image.Image:
@@ -67,7 +77,7 @@ def _to_srgb(picture: Image.Image, profile: bytes | None) -> Image.Image:
     return picture.convert("RGB")
 
 
-def blank_picture() -> bytes:
+def blank_picture(side: int = 32) -> bytes:
     file = io.BytesIO()
-    Image.new("RGB", (32, 32), "grey").save(file, "PNG")
+    Image.new("RGB", (side, side), "grey").save(file, "PNG")
     return file.getvalue()

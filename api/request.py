@@ -8,11 +8,12 @@ from typing import Any
 
 from ..protos.v1.api_pb2 import GenerateRequest
 from .errors import InvalidRequest
-from .model_info import ModelInfo
+from .model_info import Canvas, ImageInput, ModelInfo
 from .options import MAX_PROMPT_CHARACTERS, MAX_SEED, OPTIONS, PICTURES, Kind
 
 MAX_PIXELS = 4096 * 4096
 MAX_VIDEO_PIXELS = 1 << 31  # over all frames: 1080p for the most frames
+STRENGTH = 0.6  # as in diffusers' pipelines that start from a picture
 
 
 def resolve(request: GenerateRequest, model: ModelInfo) -> GenerateRequest:
@@ -26,11 +27,8 @@ def resolve(request: GenerateRequest, model: ModelInfo) -> GenerateRequest:
     resolved = GenerateRequest(**model.defaults, count=1, format=model.formats[0], seed=secrets.randbelow(1 << 32))
     resolved.MergeFrom(request)
     _check_text(resolved, model)
-    shapes = [_picture_shape(name, getattr(request, name)) for name in PICTURES if _has(request, name)]
-    if model.canvas and shapes and not request.HasField("width") and not request.HasField("height"):
-        if max(shapes[0], 1 / shapes[0]) > model.max_aspect:
-            raise InvalidRequest(f"width and height must be given for a picture beyond {model.max_aspect:g}:1")
-        resolved.width, resolved.height = model.canvas.size(shapes[0], model.size_step)
+    _settle_pictures(resolved, request, model)
+    _check_scheduler(resolved, model)
     _check_numbers(resolved, model)
     _settle_guidance(resolved, request, model)
     _check_geometry(resolved, model)
@@ -66,6 +64,12 @@ def given_options(request: GenerateRequest) -> dict[str, Any]:
     return {field.name: list(value) if OPTIONS[field.name].repeated else value for field, value in request.ListFields()}
 
 
+def given_pictures(request: GenerateRequest) -> dict[str, list[bytes]]:
+    """The files of each picture option that is set."""
+    given = given_options(request)
+    return {name: given[name] if OPTIONS[name].repeated else [given[name]] for name in PICTURES if name in given}
+
+
 def lora_weights(request: GenerateRequest) -> dict[str, float]:
     weights = {}
     for item in request.use_lora:
@@ -81,7 +85,7 @@ def lora_weights(request: GenerateRequest) -> dict[str, float]:
 
 
 def _has(request: Any, name: str) -> bool:
-    return request.HasField(name)
+    return bool(getattr(request, name)) if OPTIONS[name].repeated else request.HasField(name)
 
 
 def _check_text(request: GenerateRequest, model: ModelInfo) -> None:
@@ -92,6 +96,57 @@ def _check_text(request: GenerateRequest, model: ModelInfo) -> None:
     for name, option in OPTIONS.items():
         if option.kind is Kind.TEXT and (length := len(getattr(request, name))) > MAX_PROMPT_CHARACTERS:
             raise InvalidRequest(f"{name} has {length} characters; the limit is {MAX_PROMPT_CHARACTERS}")
+        for token in model.reserved if option.kind is Kind.TEXT else ():
+            if token in getattr(request, name):
+                raise InvalidRequest(f"{name} holds {token}, which this {model.family} model keeps for its pictures")
+
+
+def _settle_pictures(resolved: GenerateRequest, asked: GenerateRequest, model: ModelInfo) -> None:
+    """Checks them, and gives a request with no size its picture's shape."""
+    if model.image:
+        _settle_image(resolved, model.image, model.family)
+    sizes = {name: [_picture_size(name, file) for file in files] for name, files in given_pictures(asked).items()}
+    if model.image and "image" in sizes:
+        _check_references(sizes["image"], model.image, model.family)
+        side = round(math.sqrt(resolved.width * resolved.height))
+        canvas = model.canvas or Canvas(side, resolved.width * resolved.height)
+        (width, height), step = sizes["image"][model.image.shape_from], model.image.step or model.size_step
+    elif model.canvas and sizes:
+        canvas, (width, height), step = model.canvas, next(iter(sizes.values()))[0], model.size_step
+    else:
+        return
+    if not asked.HasField("width") and not asked.HasField("height"):
+        if max(width, height) > model.max_aspect * min(width, height):
+            raise InvalidRequest(f"width and height must be given for a picture beyond {model.max_aspect:g}:1")
+        resolved.width, resolved.height = canvas.size(width / height, step)
+
+
+def _settle_image(request: GenerateRequest, takes: ImageInput, family: str) -> None:
+    if len(request.image) > takes.most:
+        raise InvalidRequest(f"image is given {len(request.image)} times; this {family} model takes {takes.most}")
+    if request.HasField("mask") and not request.image:
+        raise InvalidRequest("mask needs an image to repaint")
+    if request.image and (request.HasField("first_frame") or request.HasField("last_frame")):
+        raise InvalidRequest("image cannot be given with first_frame or last_frame")
+    if takes.strength_with and _has(request, takes.strength_with):
+        request.strength = request.strength if request.HasField("strength") else STRENGTH
+    elif request.HasField("strength"):
+        raise InvalidRequest(f"strength has no effect with no {takes.strength_with}")
+
+
+def _check_references(sizes: list[tuple[int, int]], takes: ImageInput, family: str) -> None:
+    for width, height in sizes:
+        if min(width, height) < takes.min_side:
+            raise InvalidRequest(f"image is {width}×{height}; this {family} model needs {takes.min_side} pixels a side")
+        if max(width, height) > takes.max_aspect * min(width, height):
+            raise InvalidRequest(f"image is {width}×{height}; this {family} model's limit is {takes.max_aspect:g}:1")
+
+
+def _check_scheduler(request: GenerateRequest, model: ModelInfo) -> None:
+    if request.HasField("scheduler") and request.scheduler not in model.schedulers:
+        raise InvalidRequest(f"scheduler '{request.scheduler:.60}' is not one of {', '.join(model.schedulers)}")
+    if request.HasField("strength") and request.scheduler not in ("", "euler"):
+        raise InvalidRequest(f"scheduler '{request.scheduler}' cannot start from a picture; only euler can")
 
 
 def _check_numbers(request: GenerateRequest, model: ModelInfo) -> None:
@@ -150,12 +205,11 @@ def _check_geometry(request: GenerateRequest, model: ModelInfo) -> None:
         raise InvalidRequest(f"frames × width × height is {pixels * request.frames}; the limit is {MAX_VIDEO_PIXELS}")
 
 
-def _picture_shape(name: str, data: bytes) -> float:
-    """Its width over its height."""
+def _picture_size(name: str, data: bytes) -> tuple[int, int]:
     from .pictures import BadPicture, open_picture
 
     try:
         picture = open_picture(data)
     except BadPicture as error:
         raise InvalidRequest(f"{name} {error}") from error
-    return picture.width / picture.height
+    return picture.size

@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 
 from ..api.options import OPTIONS, PICTURES
+from ..api.request import given_pictures
 from ..protos.transport import MAX_REQUEST_BYTES
 from ..protos.v1 import api_pb2
 from ..protos.wire import Assembler, WireError
@@ -59,13 +60,10 @@ def build_request(prompt: str, options: Mapping[str, Any]) -> api_pb2.GenerateRe
     for name, value in {"prompt": prompt, **options}.items():
         if name not in OPTIONS:
             raise TypeError(f"unknown option '{name}'; choose from {', '.join(OPTIONS)}")
-        if name in PICTURES and isinstance(value, str | os.PathLike):
-            try:
-                value = Path(value).read_bytes()
-            except OSError as error:
-                raise ValueError(f"{name}: cannot read {value}: {error.strerror}") from None
-        elif OPTIONS[name].repeated and isinstance(value, str):
+        if OPTIONS[name].repeated and isinstance(value, str | bytes | os.PathLike):
             value = [value]
+        if name in PICTURES:
+            value = [_read(name, one) for one in value] if isinstance(value, list | tuple) else _read(name, value)
         elif name == "use_lora" and isinstance(value, Mapping):
             value = [f"{adapter}:{weight}" for adapter, weight in value.items()]
         try:
@@ -73,11 +71,18 @@ def build_request(prompt: str, options: Mapping[str, Any]) -> api_pb2.GenerateRe
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} cannot be {value!r:.60}: {error}") from None
     if request.ByteSize() > MAX_REQUEST_BYTES:  # gRPC would refuse it without saying what is too large
-        field, value = max(
-            request.ListFields(), key=lambda item: len(item[1]) if isinstance(item[1], bytes | str) else 0
-        )
-        raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, f"{field.name} is too large, at {len(value)} bytes")
+        sizes = {name: sum(map(len, files)) for name, files in given_pictures(request).items()}
+        sizes |= {field.name: len(value) for field, value in request.ListFields() if isinstance(value, str)}
+        name = max(sizes, key=sizes.__getitem__)
+        raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, f"{name} is too large, at {sizes[name]} bytes")
     return request
+
+
+def _read(name: str, picture: Any) -> Any:
+    try:
+        return Path(picture).read_bytes() if isinstance(picture, str | os.PathLike) else picture
+    except OSError as error:
+        raise ValueError(f"{name}: cannot read {picture}: {error.strerror}") from None
 
 
 class Collector:

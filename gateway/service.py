@@ -13,7 +13,7 @@ from ..api.config import Config
 from ..api.errors import QueueFull, ServiceError, Unavailable
 from ..api.events import Event, Finished
 from ..api.model_info import ModelInfo
-from ..api.options import STAGES
+from ..api.options import OPTIONS, STAGES
 from ..api.request import resolve, single
 from ..protos.transport import QUEUE_FULL
 from ..protos.v1.api_pb2 import GenerateRequest, InfoResponse, Output, Progress
@@ -61,6 +61,8 @@ class Service:
             restarts=topology.restarts,
             notices=[*topology.notices, *filter(None, failures)],
             version=self._version,
+            options=[name for name in OPTIONS if name in self._model.fields],
+            schedulers=self._model.schedulers,
         )
 
     @asynccontextmanager

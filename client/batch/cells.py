@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -53,6 +54,8 @@ def read_cells(cells: Iterable[tuple[str | None, Any]], folder: Path, thousands:
             continue
         if name == "use_lora" and isinstance(value, list | dict):
             value = " ".join(f"{item}:{value[item]}" if isinstance(value, dict) else str(item) for item in value)
+        if name == "image" and isinstance(value, list) and all(isinstance(item, str) for item in value):
+            value = "\n".join(value)
         if isinstance(value, bool | list | dict):
             raise ValueError(f"{name} cannot be {value!r:.60}")
         text = str(value).strip()
@@ -76,13 +79,27 @@ def _value(name: str, text: str, folder: Path, thousands: str) -> Any:
     if kind is Kind.ADAPTER:
         return tuple(re.findall(r"[^\s,;|]+", re.sub(r":([+-]?\d+),(\d)", r":\1.\2", text.replace(": ", ":"))))
     if kind is Kind.PICTURE:
-        for path in (folder / Path(text).expanduser(), folder / text.replace("\\", "/")):
-            if path.is_file():
-                return path
-        raise ValueError(f"{name} '{text}' is not a file; a relative path starts from {folder.absolute()}")
+        return _files(name, text, folder) if OPTIONS[name].repeated else _file(name, text, folder)
     if kind is Kind.NUMBER:
         return _real(name, text)
     return _whole(name, text, thousands)
+
+
+def _find(text: str, folder: Path) -> Path | None:
+    paths = folder / os.path.expanduser(text), folder / text.replace("\\", "/")
+    return next(filter(os.path.isfile, paths), None)
+
+
+def _file(name: str, text: str, folder: Path) -> Path:
+    if path := _find(text, folder):
+        return path
+    raise ValueError(f"{name} '{text}' is not a file; a relative path starts from {folder.absolute()}")
+
+
+def _files(name: str, text: str, folder: Path) -> tuple[Path, ...]:
+    """One on each line, or with `;` or `|` between them, unless that is part of a file's name."""
+    lines = ([line] if _find(line, folder) else re.split("[;|]", line) for line in text.splitlines())
+    return tuple(_file(name, part.strip(), folder) for parts in lines for part in parts if part.strip())
 
 
 def _prompt(name: str, text: str) -> str:

@@ -66,9 +66,12 @@ def _keys(rows: Sequence[Row], defaults: Mapping[str, Any]) -> list[str]:
     def contents(picture: Path) -> str:
         return hashlib.sha256(picture.read_bytes()).hexdigest()
 
+    def identity(given: Path | Sequence[Path]) -> str | list[str]:
+        return contents(given) if isinstance(given, Path) else list(map(contents, given))
+
     def key(row: Row) -> str:
         options = {**defaults, **row.options}
-        return digest([row.prompt, options | {name: contents(options[name]) for name in PICTURES if name in options}])
+        return digest([row.prompt, options | {name: identity(options[name]) for name in PICTURES if name in options}])
 
     return list(map(key, rows))
 

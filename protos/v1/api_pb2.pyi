@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "negative_prompt", "seed", "steps", "width", "height", "frames", "guidance", "guidance_2", "flow_shift", "max_sequence_length", "first_frame", "last_frame", "count", "use_lora", "format")
+    __slots__ = ("prompt", "negative_prompt", "seed", "steps", "width", "height", "frames", "guidance", "guidance_2", "flow_shift", "max_sequence_length", "first_frame", "last_frame", "count", "use_lora", "format", "image", "mask", "strength", "scheduler")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     NEGATIVE_PROMPT_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +24,10 @@ class GenerateRequest(_message.Message):
     COUNT_FIELD_NUMBER: _ClassVar[int]
     USE_LORA_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    MASK_FIELD_NUMBER: _ClassVar[int]
+    STRENGTH_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULER_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     negative_prompt: str
     seed: int
@@ -40,7 +44,11 @@ class GenerateRequest(_message.Message):
     count: int
     use_lora: _containers.RepeatedScalarFieldContainer[str]
     format: str
-    def __init__(self, prompt: _Optional[str] = ..., negative_prompt: _Optional[str] = ..., seed: _Optional[int] = ..., steps: _Optional[int] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., frames: _Optional[int] = ..., guidance: _Optional[float] = ..., guidance_2: _Optional[float] = ..., flow_shift: _Optional[float] = ..., max_sequence_length: _Optional[int] = ..., first_frame: _Optional[bytes] = ..., last_frame: _Optional[bytes] = ..., count: _Optional[int] = ..., use_lora: _Optional[_Iterable[str]] = ..., format: _Optional[str] = ...) -> None: ...
+    image: _containers.RepeatedScalarFieldContainer[bytes]
+    mask: bytes
+    strength: float
+    scheduler: str
+    def __init__(self, prompt: _Optional[str] = ..., negative_prompt: _Optional[str] = ..., seed: _Optional[int] = ..., steps: _Optional[int] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., frames: _Optional[int] = ..., guidance: _Optional[float] = ..., guidance_2: _Optional[float] = ..., flow_shift: _Optional[float] = ..., max_sequence_length: _Optional[int] = ..., first_frame: _Optional[bytes] = ..., last_frame: _Optional[bytes] = ..., count: _Optional[int] = ..., use_lora: _Optional[_Iterable[str]] = ..., format: _Optional[str] = ..., image: _Optional[_Iterable[bytes]] = ..., mask: _Optional[bytes] = ..., strength: _Optional[float] = ..., scheduler: _Optional[str] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
     __slots__ = ("progress", "output", "chunk")
@@ -96,7 +104,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("ready", "model", "family", "defaults", "workers", "loras", "queued", "running", "restarts", "notices", "version")
+    __slots__ = ("ready", "model", "family", "defaults", "workers", "loras", "queued", "running", "restarts", "notices", "version", "options", "schedulers")
     class RestartsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -115,6 +123,8 @@ class InfoResponse(_message.Message):
     RESTARTS_FIELD_NUMBER: _ClassVar[int]
     NOTICES_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULERS_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     model: str
     family: str
@@ -126,7 +136,9 @@ class InfoResponse(_message.Message):
     restarts: _containers.ScalarMap[str, int]
     notices: _containers.RepeatedScalarFieldContainer[str]
     version: str
-    def __init__(self, ready: _Optional[bool] = ..., model: _Optional[str] = ..., family: _Optional[str] = ..., defaults: _Optional[_Union[GenerateRequest, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., loras: _Optional[_Iterable[str]] = ..., queued: _Optional[int] = ..., running: _Optional[int] = ..., restarts: _Optional[_Mapping[str, int]] = ..., notices: _Optional[_Iterable[str]] = ..., version: _Optional[str] = ...) -> None: ...
+    options: _containers.RepeatedScalarFieldContainer[str]
+    schedulers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, ready: _Optional[bool] = ..., model: _Optional[str] = ..., family: _Optional[str] = ..., defaults: _Optional[_Union[GenerateRequest, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., loras: _Optional[_Iterable[str]] = ..., queued: _Optional[int] = ..., running: _Optional[int] = ..., restarts: _Optional[_Mapping[str, int]] = ..., notices: _Optional[_Iterable[str]] = ..., version: _Optional[str] = ..., options: _Optional[_Iterable[str]] = ..., schedulers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Worker(_message.Message):
     __slots__ = ("stage", "replica", "rank", "pid", "device", "weight_bytes", "backends", "components", "host", "memory_bytes", "settings")
