@@ -121,9 +121,7 @@ class Config(ModelOptions):
         """With local paths made absolute, because workers may start in another folder."""
         values = self.model_dump(include=set(ModelOptions.model_fields))
         values["component"] = {name: _absolute(source) for name, source in self.component.items()}
-        values["lora"] = [
-            f"{name}={_absolute(source)}" if name else _absolute(source) for name, source in self.adapters
-        ]
+        values["lora"] = [str(lora._replace(source=_absolute(lora.source))) for lora in self.adapters]
         if self.model not in ("demo", "demo-dense"):
             values["model"] = _absolute(self.model)
         return ModelOptions(**values)

@@ -1,10 +1,11 @@
 """What the user asks of a model. Light to import: no torch."""
 
-import re
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
+
+from .lora import LoraOption
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,11 @@ class ModelOptions(BaseModel):
     activations: Annotated[Literal["auto", "4", "8", "full"], AnyCase, Flag("auto, 4, 8 or full.", "BITS")] = "auto"
     backend: Annotated[str, AnyCase, Flag("Force a back end.", "NAME")] = "auto"
     lora: Annotated[
-        Repeatable, Flag("Load an adapter: for every request, or named, for requests to pick.", "[NAME=]SOURCE")
+        Repeatable,
+        Flag(
+            "Load an adapter: for every request, or named, for requests to pick. For Wan2.2, add :high, :low or :both.",
+            "[NAME=]SOURCE[:WEIGHT]",
+        ),
     ] = ()
     offload: Annotated[Literal["layers"] | None, AnyCase, Flag("Stream blocks from host memory.", "layers")] = None
     attention: Annotated[Literal["auto", "fp8"], AnyCase, Flag("auto or fp8.", "KIND")] = "auto"
@@ -87,7 +92,5 @@ class ModelOptions(BaseModel):
     ] = None
 
     @property
-    def adapters(self) -> list[tuple[str | None, str]]:
-        """Each LoRA's name and source. One with no name applies to every request."""
-        found = (re.fullmatch(r"(?:([\w.-]+)=)?(.*)", item, re.DOTALL) for item in self.lora)
-        return [(match[1], match[2]) for match in found if match]
+    def adapters(self) -> list[LoraOption]:
+        return [LoraOption.parse(item) for item in self.lora]

@@ -18,6 +18,7 @@ from quadtone.kernels.linear.choose import choose
 from quadtone.kernels.schemes import Dense, Fp8, Int4, Mxfp4, Nvfp4
 from quadtone.kernels.schemes.base import Scheme
 from quadtone.kernels.synthetic import random_weight
+from quadtone.loader.lora.branches import Branch, Factors
 from quadtone.loader.lora.layers import Adapted
 
 RANK, REPEATS = 32, 9
@@ -29,17 +30,17 @@ SMALL = ((16, 128),)
 @torch.no_grad()
 def measure(scheme: Scheme, own_rank: int, tokens: int, width: int) -> dict[str, Any]:
     choice = choose(Problem(scheme, width, width, own_rank, scheme.activation_bits, torch.float32, Target("cpu")))
-    adapter = torch.randn(width, RANK), torch.randn(width, RANK)
-    layer, x = Adapted(choice.build(random_weight(choice.problem)), {"lora": adapter}), torch.randn(tokens, width)
+    adapter, x = Branch(Factors(torch.randn(width, RANK), torch.randn(width, RANK))), torch.randn(tokens, width)
+    layer = Adapted(choice.build(random_weight(choice.problem)), (width, width), x.dtype, x.device)
 
-    def seconds(weight: float) -> float:
-        layer.select({"lora": weight})
+    def seconds(branch: Branch | None) -> float:
+        layer.branch = branch
         start = time.process_time()
         layer(x)
         return time.process_time() - start
 
-    seconds(1)  # compiles
-    times = [(seconds(0), seconds(1)) for _ in range(REPEATS)]
+    seconds(adapter)  # compiles
+    times = [(seconds(None), seconds(adapter)) for _ in range(REPEATS)]
     case = {"scheme": scheme.name, "backend": choice.backend.name, "tokens": tokens, "width": width}
     return case | {"seconds": median(base for base, _ in times), "added": median(b / a for a, b in times) - 1}
 

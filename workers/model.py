@@ -48,7 +48,7 @@ class Model(PipelineFolder):
 
     @cached_property
     def info(self) -> ModelInfo:
-        info = replace(self.family.describe(), loras=tuple(name for name, _ in self.options.adapters if name))
+        info = replace(self.family.describe(), loras=tuple(lora.name for lora in self.options.adapters if lora.name))
         path = self.folder / SETTINGS_FILE
         if not path.exists():
             return info
@@ -69,7 +69,7 @@ class Model(PipelineFolder):
         if self.options.component:
             chosen["component"] = {name: Path(source).name for name, source in self.options.component.items()}
         if self.options.lora:
-            chosen["lora"] = [[name, Path(source).name] for name, source in self.options.adapters]
+            chosen["lora"] = [[lora.name, lora.label] for lora in self.options.adapters]
         return chosen | {"model": self.name, "dtype": str(self.dtype).removeprefix("torch.")}
 
     def plan(self, name: str, ranks: Ranks, target: Target, stage: str | None = None) -> Plan:

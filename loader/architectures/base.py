@@ -36,6 +36,10 @@ class Architecture:
     sensitive: ClassVar[tuple[str, ...]] = ("*embed*", "lm_head", "norm_out.*", "proj_in", "proj_out")
     # Stored tensors that the model rightly has no place for, and why.
     unused: Mapping[str, str] = {}
+    # Tensors that other versions of the model have, and why this one does not. An adapter's keys for them are unused.
+    absent: ClassVar[Mapping[str, str]] = {}
+    # Rules for `names.renamer`, from names that only adapters use to names that `adopt` knows.
+    adapter_names: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, model: Any) -> None:
         self.model = model

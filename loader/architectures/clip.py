@@ -26,6 +26,10 @@ class ClipText(_Clip):
     level, projection = "text_model", "text_projection"
     fused = (("q_proj", "k_proj", "v_proj"),)
     unused = {"*embeddings.position_ids": "recomputed", "text_projection.*": "the output is taken before it"}
+    adapter_names = {  # as diffusers wrote them before it used PEFT
+        f"text_model.encoder.layers.#.self_attn.to_{part}": f"text_model.encoder.layers.#.self_attn.{part}_proj"
+        for part in ("q", "k", "v", "out")
+    }
 
 
 class ClipVision(_Clip):

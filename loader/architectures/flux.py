@@ -3,7 +3,7 @@
 from ..shard import COLUMN, GATHER, ROW, Split
 from ..stored import StoredModel
 from .base import Architecture
-from .flux_names import adopt_flux_names
+from .flux_names import ADAPTERS, adopt_flux_names
 
 
 class Flux(Architecture):
@@ -22,6 +22,7 @@ class Flux(Architecture):
         "*_blocks.*.norm*.linear": GATHER,  # modulation: over a quarter of the weights, for one row of output
     }
     fused = (("to_q", "to_k", "to_v"), ("add_q_proj", "add_k_proj", "add_v_proj"))
+    adapter_names = ADAPTERS
 
     def head_counts(self) -> dict[str, int]:
         return {"attention heads": self.model.config.num_attention_heads}

@@ -45,6 +45,16 @@ NUNCHAKU = {
     f"{DOUBLE}.mlp_context_fc2": f"{DOUBLE}.ff_context.net.2",
     f"{SINGLE}.mlp_fc1": f"{SINGLE}.proj_mlp",
 }
+# XLabs' adapters are named after its attention processors. In single blocks, they and ComfyUI change only Q, K and V.
+ADAPTERS = {
+    "double_blocks.#.qkv_lora1": "double_blocks.#.img_attn.qkv",
+    "double_blocks.#.qkv_lora2": "double_blocks.#.txt_attn.qkv",
+    "double_blocks.#.proj_lora1": "double_blocks.#.img_attn.proj",
+    "double_blocks.#.proj_lora2": "double_blocks.#.txt_attn.proj",
+    "single_blocks.#.qkv": f"{SINGLE}.qkv_proj",
+    "single_blocks.#.linear1_qkv": f"{SINGLE}.qkv_proj",
+    "single_blocks.#.proj": "single_blocks.#.linear2",
+}
 QKV = {"attn.to_q": 1, "attn.to_k": 1, "attn.to_v": 1}
 FUSED = {
     "qkv_proj": QKV,

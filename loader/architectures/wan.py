@@ -25,6 +25,10 @@ class Wan(Architecture):
     # Cross-attention takes its queries from another input than its keys and values.
     fused = (("attn1.to_q", "attn1.to_k", "attn1.to_v"), ("attn2.to_k", "attn2.to_v"), ("add_k_proj", "add_v_proj"))
     unused = {"*.norm_added_q.*": "no query passes through it"}
+    absent = dict.fromkeys(
+        ("*.attn2.add_[kv]_proj.*", "*.attn2.norm_added_k.*", "condition_embedder.image_embedder.*"),
+        "only Wan 2.1's image-to-video models attend to a picture",
+    )
 
     def head_counts(self) -> dict[str, int]:
         return {"attention heads": self.model.config.num_attention_heads}

@@ -51,14 +51,14 @@ class LoadReport:
         """What stays dense and what is unused, a line for each reason."""
         dense = self.dense if len(self.dense) < len(self.layers) else []
         why_dense = {name: self.skipped.get(name, "as stored") for name in dense}
-        return [*_by_reason("left dense", why_dense), *_by_reason("unused", self.unused)]
+        return [*by_reason("left dense", why_dense), *by_reason("unused", self.unused)]
 
     def __str__(self) -> str:
         heading = f"{self.dialect} checkpoint, {self.weight_bytes / 1e6:,.1f} MB: {self.summary()}"
         return "\n".join([heading, *self.details()])
 
 
-def _by_reason(label: str, reasons: Mapping[str, str]) -> Iterator[str]:
+def by_reason(label: str, reasons: Mapping[str, str]) -> Iterator[str]:
     """Names that differ only in their block's number are given once, with a count."""
     groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name, reason in reasons.items():

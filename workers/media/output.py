@@ -11,7 +11,7 @@ from PIL import Image, PngImagePlugin
 from safetensors.numpy import save
 
 from ...api.options import OPTIONS
-from ...api.request import given_options
+from ...api.request import given_options, lora_weights
 from ...protos.v1.api_pb2 import GenerateRequest
 from ..errors import NonFinite
 from .sound import Sound
@@ -57,4 +57,8 @@ class Media:
 def provenance(request: GenerateRequest, model: dict[str, Any]) -> dict[str, Any]:
     """What made a file. It holds no time or id, so that equal requests give equal bytes."""
     settings = {name: value for name, value in given_options(request).items() if OPTIONS[name].recorded}
-    return {"format_version": FORMAT_VERSION, **model, **settings}
+    # The adapters that a server has loaded for other requests are not this caller's to know.
+    weights = lora_weights(request)
+    if used := [[name, file] for name, file in model.get("lora", ()) if not name or weights.get(name)]:
+        settings["lora"] = used
+    return {"format_version": FORMAT_VERSION, **{k: v for k, v in model.items() if k != "lora"}, **settings}

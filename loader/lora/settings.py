@@ -1,0 +1,89 @@
+"""What an adapter's header, or the PEFT config beside it, says about its arithmetic. It is honoured or refused."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ..errors import CheckpointError, listing
+from ..files.checkpoint import Checkpoint, read_json
+from .keys import Module
+
+PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+HEADER_ALPHAS = ("alpha", "lora_alpha", "network_alpha")
+METHODS = ("LORA", "LOKR", "LOHA")
+# PiSSA, OLoRA, LoftQ and the like move part of the base weights into the adapter, which then fits no published model.
+HARMLESS_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
+# PEFT turns each variant of its arithmetic on with a key of these shapes, so new ones are refused too.
+VARIANT = re.compile(r"use_\w+|\w+_config|alora_invocation_tokens|layer_replication|target_parameters")
+HONOURED = ("use_rslora", "use_dora", "use_effective_conv2d")
+TRAINING_ONLY = ("eva_config", "megatron_config", "runtime_config", "velora_config")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """PEFT's config. diffusers stores it in the header, with the component's name before each key."""
+
+    config: dict[str, Any]
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint, has_alphas: bool) -> Self:
+        """Layers with alphas of their own have had the header's alpha folded into them."""
+        config = checkpoint.header_json("lora_adapter_metadata") or _config_beside(checkpoint)
+        for key, value in config.items():
+            _check(key.rpartition(".")[2], value)
+        return cls(config if config or has_alphas else _header_alpha(checkpoint.metadata))
+
+    def get(self, module: Module, key: str) -> Any:
+        return self.config.get(f"{module.components[0]}.{key}", self.config.get(key))
+
+    def scale(self, module: Module, rank: int | None) -> float:
+        """A LoKr of two whole matrices has no `rank`. PEFT scales it all the same, by the rank in its config."""
+        try:
+            alpha = self._by_pattern(module, "alpha_pattern", "lora_alpha", "alpha")
+            if rank is None and self.get(module, "peft_type") == "LOKR":
+                rank = self._by_pattern(module, "rank_pattern", "r")
+            if alpha is None or rank is None:
+                return 1.0
+            return alpha / (math.sqrt(rank) if self.get(module, "use_rslora") else rank)
+        except (ArithmeticError, AttributeError, TypeError, ValueError, re.error) as error:
+            raise CheckpointError(f"its lora_alpha, r or their patterns are not valid: {error}") from error
+
+    def _by_pattern(self, module: Module, patterns: str, *defaults: str) -> Any:
+        own = (self.get(module, patterns) or {}).items()
+        values = [value for end, value in own if re.fullmatch(rf"(.*\.)?({end})", module.name)]
+        values += [self.get(module, key) for key in defaults]
+        return next((value for value in values if value is not None), None)
+
+
+def _config_beside(checkpoint: Checkpoint) -> dict[str, Any]:
+    config = checkpoint.path.with_name(PEFT_CONFIG)
+    if checkpoint.folder or not config.exists():
+        return checkpoint.side_file(PEFT_CONFIG)
+    if checkpoint.path.name == PEFT_WEIGHTS:
+        return read_json(config)
+    if config.with_name(PEFT_WEIGHTS).exists():
+        return {}
+    raise CheckpointError(f"the {PEFT_CONFIG} beside it may describe any file there; put the two in their own folder")
+
+
+def _header_alpha(metadata: dict[str, str]) -> dict[str, float]:
+    texts = {key: metadata[key] for key in HEADER_ALPHAS if key in metadata}
+    try:
+        (alpha,) = set(map(float, texts.values())) or (None,)
+    except ValueError:
+        given = listing(f"{key} {text[:40]!r}" for key, text in texts.items())
+        raise CheckpointError(f"its header gives {given}; expected one number") from None
+    return {} if alpha is None else {"lora_alpha": alpha}
+
+
+def _check(key: str, value: Any) -> None:
+    if key == "peft_type" and value not in METHODS:
+        raise CheckpointError(f"it is a PEFT adapter of type {value!r:.40}; only {', '.join(METHODS)} are supported")
+    if key == "init_lora_weights" and value not in HARMLESS_STARTS:
+        raise CheckpointError(
+            f"it was trained from init_lora_weights={value!r:.40}, which changes the base model. Convert it to a plain "
+            "LoRA with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)"
+        )
+    if value and VARIANT.fullmatch(key) and key not in HONOURED + TRAINING_ONLY:
+        raise CheckpointError(f"its config sets {key:.40}, which changes the arithmetic and is not supported")
