@@ -65,9 +65,9 @@ class ModelOptions(BaseModel):
         Flag("Replace one component by a folder, a file or owner/repo[/file].", "NAME=SOURCE"),
     ] = {}
     quantization: Annotated[
-        dict[str, Annotated[Literal["fp8", "mxfp4"], AnyCase]],
+        dict[str, Annotated[Literal["fp8", "int8", "mxfp4"], AnyCase]],
         assignments("transformer"),
-        Flag("Quantize dense weights at load: fp8 or mxfp4.", "[COMPONENT=]METHOD"),
+        Flag("Quantize dense weights at load: fp8, int8 or mxfp4.", "[COMPONENT=]METHOD"),
     ] = {}
     quantize_rest: Annotated[
         Literal["fp8"] | None, AnyCase, Flag("Also quantize what a quantized checkpoint left dense.", "fp8")

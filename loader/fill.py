@@ -6,15 +6,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from ..kernels.backend import BackendError
+from ..kernels.backend import BackendError, Kernel
 from ..kernels.linear.choose import choose
 from ..kernels.schemes import Dense
 from ..kernels.schemes.base import OUT, Weight
+from .embedding import QuantizedEmbedding
 from .errors import CheckpointError
-from .layers import FusedPart, Fusion, ParallelLinear, StandIn, SummedLinear
+from .layers import FusedPart, Fusion, Padded, ParallelLinear, StandIn, SummedLinear
 from .planning.plan import LayerPlan, Plan
 from .planning.report import LayerReport, LoadReport
-from .shard import WHOLE
+from .shard import WHOLE, Window
 from .stored import join
 
 
@@ -44,9 +45,10 @@ def fill(plan: Plan, device: torch.device, home: torch.device | None = None) -> 
         names = [name for name, layer in plan.layers.items() if layer.parent == parent]
         modules[parent] = SummedLinear([modules.pop(name) for name in names], plan.layers[names[0]].split, plan.ranks)
 
+    embeddings = _read_embeddings(plan, home)
     if "" in modules:
         raise CheckpointError("a bare nn.Linear cannot be swapped in place; put it inside another module")
-    for name, module in modules.items():
+    for name, module in (modules | embeddings).items():
         model.set_submodule(name, module.eval())
     _assign(model, tensors, home)
     plan.architecture.localize(plan.ranks)
@@ -62,8 +64,17 @@ def _read_tensors(plan: Plan, device: torch.device) -> dict[str, Tensor]:
     return {name: read[id(tensor.stored)] for name, tensor in plan.tensors.items()}
 
 
+def _read_embeddings(plan: Plan, device: torch.device) -> dict[str, nn.Module]:
+    if not plan.embeddings:
+        return {}
+    name, stored = next(iter(plan.embeddings.items()))
+    dtype = plan.model.get_parameter(join(name, "weight")).dtype
+    table = stored.read(Window.whole(stored.out_features, stored.in_features), dtype, device)
+    return dict.fromkeys(plan.embeddings, QuantizedEmbedding(table, dtype, device))
+
+
 def _read_layer(layer: LayerPlan, device: torch.device) -> Weight:
-    return layer.stored.read(layer.window, layer.choice.problem.dtype, device)
+    return layer.stored.read(layer.held, layer.choice.problem.dtype, device)
 
 
 def _stays_stock(layer: LayerPlan) -> bool:
@@ -118,7 +129,10 @@ def _build(
         choice = choose(problem, plan.options.activations, plan.options.backend, device)
     except BackendError as error:
         raise CheckpointError(f"{names[0]}: {error}") from error
-    layer = ParallelLinear(choice.build(weight), WHOLE if first.parent else first.split, plan.ranks, device)
+    kernel: Kernel = choice.build(weight)
+    if first.held != first.window:
+        kernel = Padded(kernel, first.window, first.held)
+    layer = ParallelLinear(kernel, WHOLE if first.parent else first.split, plan.ranks, device)
     if len(names) == 1:
         return {names[0]: layer}, LayerReport.of(choice)
     fusion = Fusion(layer, [part.out_features for part in weights])

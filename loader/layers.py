@@ -1,11 +1,14 @@
 """The modules that stand in for `nn.Linear` inside a stock model."""
 
+from dataclasses import replace
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..kernels.backend import Kernel
-from .shard import Ranks, Split
+from ..kernels.backend import Kernel, Problem
+from ..kernels.schemes.base import Weight
+from .shard import Ranks, Split, Window
 
 
 class StandIn(nn.Module):
@@ -40,6 +43,28 @@ class ParallelLinear(StandIn):
 
     def extra_repr(self) -> str:
         return f"{self.in_features} -> {self.out_features}, {self.kind}"
+
+
+class Padded(Kernel):
+    """A kernel that holds more inputs than its rank is given, and takes zeros for the others.
+
+    A rotation mixes a whole run of inputs, so ranks that share a run each hold all of it. Their results still add up.
+    """
+
+    @classmethod
+    def refusal(cls, problem: Problem) -> str | None:
+        return "only wraps another back end"
+
+    def __init__(self, inner: Kernel, given: Window, held: Window) -> None:
+        problem = replace(inner.problem, in_features=given.shape[1])
+        super().__init__(Weight(problem.scheme, *given.shape, {}), problem)
+        self.inner, self.sizes = inner, [len(run) for run in given.inputs]
+        runs = zip(given.inputs, held.inputs, strict=True)
+        self.margins = [(run.start - wide.start, wide.stop - run.stop) for run, wide in runs]
+
+    def forward(self, x: Tensor) -> Tensor:
+        runs = zip(x.split(self.sizes, dim=1), self.margins, strict=True)
+        return self.inner(torch.cat([nn.functional.pad(run, margins) for run, margins in runs], dim=1))
 
 
 class SummedLinear(StandIn):

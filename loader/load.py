@@ -51,7 +51,7 @@ def load_into(module: nn.Module, source: str | os.PathLike[str], **options: Any)
 
     The module keeps its dtype and its device; one on the meta device goes to the CPU. Options:
 
-    - `quantization`: "fp8" or "mxfp4", to quantize dense weights as they are read.
+    - `quantization`: "fp8", "int8" or "mxfp4", to quantize dense weights as they are read.
     - `ignore`: globs, over whole dot-separated parts of a name, for layers to keep dense.
     - `activations`: "auto", 4, 8 or "full".
     - `backend`: "auto", or the name of a back end to force.

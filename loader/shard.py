@@ -78,6 +78,15 @@ class Window:
     outputs: Ranges
     inputs: Ranges
 
+    @classmethod
+    def whole(cls, outputs: int, inputs: int) -> Self:
+        return cls((range(outputs),), (range(inputs),))
+
+    def widened(self, step: int, total: int) -> "Window":
+        """With each run of inputs extended to multiples of `step`, but not beyond the layer's `total`."""
+        runs = (range(run.start - run.start % step, min(run.stop + -run.stop % step, total)) for run in self.inputs)
+        return Window(self.outputs, tuple(runs))
+
     @property
     def shape(self) -> tuple[int, int]:
         return sum(map(len, self.outputs)), sum(map(len, self.inputs))

@@ -9,10 +9,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ..kernels.numbers import E4M3, from_e8m0
+from ..kernels.numbers import E4M3, E5M2, from_e8m0
 from ..kernels.schemes.base import OUT, Scheme, Weight
 from .errors import CheckpointError
-from .files.lazy import Lazy
+from .files.lazy import Index, Lazy
 from .names import join, matches
 from .shard import Window
 
@@ -61,6 +61,15 @@ class StoredLinear:
             _check_values(name, stored.key, tensors[name])
         return Weight(self.scheme, *window.shape, tensors)
 
+    def decoded(self) -> Lazy:
+        """The equivalent dense weight, in float32."""
+
+        def read(index: Index) -> Tensor:
+            window = Window((range(index[0].start, index[0].stop),), (range(self.in_features),))
+            return self.read(window, torch.float32, torch.device("cpu")).effective()[:: index[0].step, index[1]]
+
+        return Lazy(self.tensors["codes"].key, (self.out_features, self.in_features), torch.float32, read)
+
 
 @dataclass
 class StoredModel:
@@ -79,6 +88,8 @@ class StoredModel:
     weight_only_in_encoders: bool = False
     # Linears of the model that are stored as a sum of layers, `name.0`, `name.1`: the relative sizes of their inputs.
     summed: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    drops_leading_ones: bool = False  # its writers may store a shape such as (1, 6, D) as (6, D)
+    lacks: dict[str, str] = field(default_factory=dict)  # modules that its kind never has, and what to say of each
 
     def require(self, key: str) -> None:
         if key not in self.tensors:
@@ -215,7 +226,10 @@ def _check_values(name: str, key: str, tensor: Tensor) -> None:
     # e4m3's two NaN bytes are the largest of their signs. GPU kernels would read them as ±480.
     if tensor.dtype == E4M3 and (tensor.view(torch.int8).max() == 0x7F or tensor.view(torch.uint8).max() == 0xFF):
         raise CheckpointError(f"{key} holds NaN or infinity")
-    if name in ("codes", "weight"):
+    # e5m2's infinities and NaNs are the four largest bytes of each sign.
+    if tensor.dtype == E5M2 and (tensor.view(torch.int8).max() >= 0x7C or tensor.view(torch.uint8).max() >= 0xFC):
+        raise CheckpointError(f"{key} holds NaN or infinity")
+    if name in ("codes", "high_codes", "weight"):
         return
     values = from_e8m0(tensor) if tensor.dtype == torch.uint8 else tensor.float()
     if not values.isfinite().all():

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..api.model_options import ModelOptions
 from ..loader.errors import CheckpointError
-from ..loader.files.checkpoint import Checkpoint, read_json
+from ..loader.files.checkpoint import WEIGHTS, Checkpoint, read_json
 from ..loader.files.hub import Source
 from ..loader.load import compute_dtype
 from ..loader.planning.skeleton import build_skeleton
@@ -33,7 +33,7 @@ class PipelineFolder:
         if (text := self.options.component.get(name)) is None:
             return self.root / BUNDLED.get(self.options.model, {}).get(name, name)
         source = Source.parse(text)
-        is_pipeline = not text.endswith(".safetensors") and _index_in(source.fetch(weights=False))
+        is_pipeline = not text.endswith(WEIGHTS) and _index_in(source.fetch(weights=False))
         return source / name if is_pipeline else source
 
     def skeleton(self, name: str) -> Any:

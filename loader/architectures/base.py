@@ -33,7 +33,7 @@ class Architecture:
     # Sibling linears that are always called on the same input, by the last parts of their names.
     fused: ClassVar[tuple[tuple[str, ...], ...]] = ()
     # Linears that quantization leaves alone: they are small, and their errors reach everything.
-    sensitive: ClassVar[tuple[str, ...]] = ("*embed*", "lm_head", "norm_out.*", "proj_in", "proj_out")
+    sensitive: tuple[str, ...] = ("*embed*", "lm_head", "norm_out.*", "proj_in", "proj_out")
     # Stored tensors that the model rightly has no place for, and why.
     unused: Mapping[str, str] = {}
     # Tensors that other versions of the model have, and why this one does not. An adapter's keys for them are unused.

@@ -7,6 +7,7 @@ from ..names import renamer
 from ..shard import COLUMN, GATHER, ROW, Split
 from ..stored import DENOISER_PREFIXES, StoredModel
 from .base import Architecture
+from .minimax_h3_pruned import PROJECTIONS, prune_if_stored_so
 
 CONFIG_NAMES = {
     "token_refiner_num_layers": "num_refiner_layers",
@@ -77,6 +78,8 @@ class MiniMaxH3(Architecture):
             raise CheckpointError(LOOKUP_TABLES.format(f"{tables[0]}.lookup_values"))
         repackaged = _is_repackaged(contents)
         contents.strip_prefix()
+        if prune_if_stored_so(self.model, contents):
+            self.sensitive = (*self.sensitive, *PROJECTIONS)
         for name in contents.layers("attn.qkv_proj"):
             # Two row orders share this name and shape. The authors' `weight` goes head by head; whoever packs
             # or repackages it first stacks all of Q, then K, then V.

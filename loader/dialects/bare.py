@@ -1,19 +1,20 @@
-"""Weights that were simply cast to e4m3, with no scales and no config."""
+"""Weights that were simply cast to FP8, with no scales and no config."""
 
+import torch
 from torch import Tensor
 
-from ...kernels.numbers import E4M3, E4M3_MAX
+from ...kernels.numbers import E4M3, FP8_TYPES
 from ...kernels.schemes.base import FULL
 from ..errors import CheckpointError
 from ..files.checkpoint import Checkpoint
 from ..files.lazy import Lazy
 from ..stored import StoredLinear, StoredModel
 from .base import Dialect, quantization_config
-from .fp8 import fp8_layer, unit_scale
+from .fp8 import e5m2_layer, fp8_layer, unit_scale
 
 
 def _detect(checkpoint: Checkpoint) -> bool:
-    return not quantization_config(checkpoint) and any(tensor.dtype == E4M3 for tensor in checkpoint.tensors.values())
+    return not quantization_config(checkpoint) and any(t.dtype in FP8_TYPES for t in checkpoint.tensors.values())
 
 
 def _read(checkpoint: Checkpoint, contents: StoredModel) -> None:
@@ -21,16 +22,19 @@ def _read(checkpoint: Checkpoint, contents: StoredModel) -> None:
 
 
 def bare_layer(weight: Lazy) -> StoredLinear:
+    largest = torch.finfo(weight.dtype).max
+
     def checked(codes: Tensor) -> Tensor:
-        # Scaled weights fill e4m3's range, and real ones stay near zero.
+        # Scaled weights fill their type's range, and real ones stay near zero.
         sample = codes[:: max(1, len(codes) // 64)].float().abs()
-        if sample.mean() > E4M3_MAX / 64 and sample.max() > E4M3_MAX / 2:
+        if sample.mean() > largest / 64 and sample.max() > largest / 2:
             raise CheckpointError(
                 f"{weight.key} fills the FP8 range, so it was scaled, but {weight.key}_scale is missing"
             )
         return codes
 
-    return fp8_layer(weight.map(E4M3, checked), unit_scale(weight.key), bits=FULL)
+    codes, scale = weight.map(weight.dtype, checked), unit_scale(weight.key)
+    return fp8_layer(codes, scale, bits=FULL) if weight.dtype == E4M3 else e5m2_layer(codes, scale)
 
 
 DIALECT = Dialect("bare fp8", _detect, _read)

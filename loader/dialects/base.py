@@ -1,17 +1,21 @@
 """What a dialect is, and the helpers with which dialects read a checkpoint's config and scales."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
-from ..files.checkpoint import Checkpoint
+from ..files.checkpoint import Checkpoint, parse_json
 from ..files.lazy import Index, Lazy
-from ..stored import StoredModel
+from ..names import join
+from ..stored import StoredLinear, StoredModel
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -73,3 +77,25 @@ def reciprocal(scale: Lazy) -> Lazy:
         return 1 / values.float()
 
     return scale.map(torch.float32, invert)
+
+
+def drop_input_scales(contents: StoredModel, name: str, *suffixes: str) -> None:
+    for key in (join(name, suffix) for suffix in suffixes):
+        if key in contents.tensors:
+            contents.unused[contents.take(key).key] = "this layer's activations take no stored scale"
+
+
+def read_each(read: Callable[[Lazy], T], tensors: Mapping[str, Lazy]) -> dict[str, T]:
+    """Small tensors that a plan needs. Each is a request of its own while the file is still on the hub."""
+    with ThreadPoolExecutor(16) as pool:
+        return dict(zip(tensors, pool.map(read, tensors.values()), strict=True))
+
+
+def json_in(tensor: Lazy) -> dict[str, Any]:
+    tensor.expect(tensor.shape[:1] or (1,), (torch.uint8,))
+    return parse_json(tensor.whole().numpy().tobytes(), tensor.key)
+
+
+def with_input_factors(layer: StoredLinear, factors: Lazy) -> StoredLinear:
+    """`factors` multiply the activations. The schemes' smoothing divides them."""
+    return replace(layer, tensors={**layer.tensors, "smooth": reciprocal(factors.expect((layer.in_features,)))})

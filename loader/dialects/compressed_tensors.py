@@ -1,6 +1,8 @@
-"""`quant_method: compressed-tensors`: FP8 per tensor, channel or block, and NVFP4."""
+"""`quant_method: compressed-tensors`: FP8 per tensor, channel or block, NVFP4, and INT8 per tensor or channel."""
 
 from typing import Any
+
+import torch
 
 from ...kernels.numbers import E4M3
 from ...kernels.schemes.base import FULL
@@ -8,10 +10,13 @@ from ..errors import CheckpointError
 from ..files.checkpoint import Checkpoint
 from ..names import join
 from ..stored import StoredLinear, StoredModel
-from .base import Dialect, names_in, quantization_config, reciprocal, section, setting
+from .base import Dialect, drop_input_scales, names_in, quantization_config, reciprocal, section, setting
 from .fp8 import block_size, fp8_layer
 from .ignored import cross_check, names_layer
+from .int8 import int8_layer
 from .nvfp4 import nvfp4_layer
+
+FORMATS = ("float-quantized", "naive-quantized", "nvfp4-pack-quantized", "mixed-precision", "int-quantized")
 
 
 def _detect(checkpoint: Checkpoint) -> bool:
@@ -20,16 +25,19 @@ def _detect(checkpoint: Checkpoint) -> bool:
 
 def _read(checkpoint: Checkpoint, contents: StoredModel) -> None:
     config = quantization_config(checkpoint)
-    setting(config, "format", "float-quantized", "naive-quantized", "nvfp4-pack-quantized", "mixed-precision")
+    setting(config, "format", *FORMATS)
     setting(config, "transform_config", {})
     setting(section(config, "sparsity_config"), "format", "dense")
     table = section(config, "config_groups")
     groups = [section(table, key) for key in table]
-    for name in contents.quantized(E4M3, "weight_scale", "weight_packed"):
+    for name in sorted({*contents.quantized(E4M3, "weight_scale", "weight_packed"), *contents.quantized(torch.int8)}):
         group = _group_of(name, groups)
         weights, inputs = section(group, "weights"), section(group, "input_activations")
         bits = setting(weights, "num_bits", 8, 4)
         setting(group, "output_activations", None)
+        if weights.get("type") == "int":
+            contents.linears[name] = _int8(contents, name, weights, inputs)
+            continue
         for side in (weights, inputs):
             setting(side, "type", "float")
             setting(side, "symmetric", True)
@@ -63,6 +71,15 @@ def _fp8(contents: StoredModel, name: str, weights: dict[str, Any], inputs: dict
         return fp8_layer(weight, scale, block, contents.take(join(name, "input_scale")))
     setting(inputs, "group_size", block[1] if block else None)
     return fp8_layer(weight, scale, block)
+
+
+def _int8(contents: StoredModel, name: str, weights: dict[str, Any], inputs: dict[str, Any]) -> StoredLinear:
+    setting(weights, "num_bits", 8)
+    setting(weights, "symmetric", True)
+    setting(weights, "strategy", "tensor", "channel")
+    drop_input_scales(contents, name, "input_scale", "input_zero_point")
+    weight, scale = contents.take_all(name, "weight", "weight_scale")
+    return int8_layer(weight, scale, 8 if inputs else FULL)
 
 
 def _nvfp4(contents: StoredModel, name: str, weights: dict[str, Any], inputs: dict[str, Any]) -> StoredLinear:

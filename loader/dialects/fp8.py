@@ -1,25 +1,23 @@
 """`quant_method: fp8`: e4m3 weights with scales per tensor, per channel or per block. Every scale multiplies."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...kernels.numbers import E4M3, from_e8m0, spread
-from ...kernels.schemes import Fp8
+from ...kernels.numbers import E4M3, E5M2, from_e8m0
+from ...kernels.schemes import E5m2, Fp8
 from ...kernels.schemes.base import Weight
 from ..errors import CheckpointError
 from ..files.checkpoint import Checkpoint
 from ..files.lazy import FLOATS, Lazy
 from ..stored import StoredLinear, StoredModel, join
-from .base import Dialect, names_in, quantization_config, setting
+from .base import Dialect, drop_input_scales, names_in, quantization_config, setting
 from .ignored import cross_check
 
 FORMAT_VERSION = 1
 EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)
-FINEST_BLOCK = 64
 
 
 def _detect(checkpoint: Checkpoint) -> bool:
@@ -41,8 +39,13 @@ def _read(checkpoint: Checkpoint, contents: StoredModel) -> None:
     schemes = ("static", "dynamic") if contents.modules_with("input_scale") else ("dynamic", "static")
     static = setting(config, "activation_scheme", *schemes) == "static"
     suffix = "weight_scale_inv" if block else "weight_scale"
-    for name in contents.quantized(E4M3, suffix):
+    dtype = E4M3 if config else fp8_type(contents.tensors.values())
+    for name in contents.quantized(dtype, suffix):
         weight, scale = contents.take_all(name, "weight", suffix)
+        if dtype == E5M2:
+            contents.linears[name] = e5m2_layer(weight, scale)
+            drop_input_scales(contents, name, "input_scale")
+            continue
         input_scale = contents.take(join(name, "input_scale")) if static else None
         contents.linears[name] = fp8_layer(weight, scale, block, input_scale)
     cross_check(contents, names_in(config, "ignored_layers", "modules_to_not_convert"))
@@ -52,33 +55,28 @@ def fp8_layer(
     weight: Lazy, scale: Lazy, block: tuple[int, int] | None = None, input_scale: Lazy | None = None, bits: int = 8
 ) -> StoredLinear:
     n, k = weight.matrix()
-    tensors = {"codes": weight.expect((n, k), (E4M3,)), "scales": _scale_rows(scale, n, k, block)}
+    tensors = {"codes": weight.expect((n, k), (E4M3,)), "scales": scale_rows(scale, n, k, block)}
     if input_scale:
         tensors["input_scale"] = input_scale.scalar()
     return StoredLinear(Fp8(bits, block[1] if block else None, static=input_scale is not None), n, k, tensors)
 
 
-def with_finer_blocks(layer: StoredLinear) -> StoredLinear:
-    """A block-scaled layer with each scale repeated for every 64 inputs, so that a shard can end inside a block.
+def e5m2_layer(weight: Lazy, scale: Lazy) -> StoredLinear:
+    n, k = weight.matrix()
+    return StoredLinear(E5m2(), n, k, {"codes": weight.expect((n, k), (E5M2,)), "scales": scale_rows(scale, n, k)})
 
-    The activations' groups shrink with them. 4-bit layers are returned as they are: kernels fix their groups.
-    """
-    if not isinstance(scheme := layer.scheme, Fp8) or not scheme.group or scheme.group % FINEST_BLOCK:
-        return layer
-    times, columns, scales = (
-        scheme.group // FINEST_BLOCK,
-        -(-layer.in_features // FINEST_BLOCK),
-        layer.tensors["scales"],
-    )
-    finer = scales.derive((layer.out_features, columns), scales.dtype, lambda values: spread(values, times, columns))
-    return replace(layer, scheme=replace(scheme, group=FINEST_BLOCK), tensors={**layer.tensors, "scales": finer})
+
+def fp8_type(tensors: Iterable[Lazy]) -> torch.dtype:
+    """The type of scaled weights, where nothing states it."""
+    found = {tensor.dtype for tensor in tensors}
+    return E5M2 if E5M2 in found and E4M3 not in found else E4M3
 
 
 def unit_scale(key: str) -> Lazy:
     return Lazy(key, (1,), torch.float32, torch.ones(1).__getitem__)
 
 
-def _scale_rows(scale: Lazy, n: int, k: int, block: tuple[int, int] | None) -> Lazy:
+def scale_rows(scale: Lazy, n: int, k: int, block: tuple[int, int] | None = None) -> Lazy:
     """The scales with one row for each output."""
     if block is None:
         if scale.shape in ((), (1,)):

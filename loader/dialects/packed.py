@@ -68,20 +68,24 @@ def w4a4_layer(contents: StoredModel, name: str, nvfp4: bool, unsigned: bool = F
 
 def awq_layer(contents: StoredModel, name: str) -> StoredLinear:
     codes, scales, zeros = contents.take_all(name, "qweight", "wscales", "wzeros")
+    return awq_from(codes, scales, zeros, group=64, padding=16)
+
+
+def awq_from(codes: Lazy, scales: Lazy, zeros: Lazy, group: int, padding: int) -> StoredLinear:
+    """Some writers pad the groups to a multiple of `padding`."""
     quads, half = codes.expect(codes.matrix(), (torch.int32,)).matrix()
     n, k = 4 * quads, 2 * half
-    if k % 64 or not n * k:
-        raise CheckpointError(f"{codes.key} has {k} inputs, which is not a multiple of its group of 64")
-    groups = k // 64
-    # One writer pads the groups to a multiple of 16.
-    stored = (groups if scales.matrix()[0] == groups else groups + -groups % 16, n)
+    if k % group or not n * k:
+        raise CheckpointError(f"{codes.key} has {k} inputs, which is not a multiple of its group of {group}")
+    groups = k // group
+    stored = (groups if scales.matrix()[0] == groups else groups + -groups % padding, n)
     scales.expect(stored, HALVES)
     zeros.expect(stored, (scales.dtype,))
 
     def read(index: Index) -> Tensor:
-        # Four rows take turns, a group at a time.
+        # Four rows take turns, 64 inputs at a time.
         rows, first = torch.arange(n)[index[0]], index[1].start // 32
-        words = codes.whole().view(quads, groups, 4, 2, 4)[rows // 4, first : -(-index[1].stop // 32), rows % 4]
+        words = codes.whole().view(quads, -1, 4, 2, 4)[rows // 4, first : -(-index[1].stop // 32), rows % 4]
         # Four words hold 32 codes. Nibbles j and j + 4 of word w are inputs 8j + 2w and 8j + 2w + 1.
         pairs = [(((words >> 4 * j) & 0x0F) | ((words >> (4 * j + 12)) & 0xF0)).to(torch.uint8) for j in range(4)]
         packed = torch.stack(pairs, dim=-2).flatten(1)
@@ -92,7 +96,7 @@ def awq_layer(contents: StoredModel, name: str) -> StoredLinear:
         "scales": replace(scales, shape=(groups, n)).transposed(),
         "zeros": replace(zeros, shape=(groups, n)).transposed(),
     }
-    return StoredLinear(Awq(scale_dtype=scales.dtype), n, k, tensors)
+    return StoredLinear(Awq(scale_dtype=scales.dtype, group=group), n, k, tensors)
 
 
 def _vector(stored: Lazy, size: int) -> Lazy:

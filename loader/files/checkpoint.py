@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CheckpointError, listing
+from .gguf import read_gguf
 from .header import File, LocalFile, read_header
 from .lazy import Lazy
 
+GGUF = ".gguf"
+WEIGHTS = (".safetensors", GGUF)  # how the names of files of weights end
 # A second copy of the same weights, such as model.fp16.safetensors.
 VARIANT = re.compile(r"\.(fp16|fp32|bf16|non_ema|ema)[.-]")
 
@@ -35,7 +38,7 @@ class Checkpoint:
 
 
 def open_checkpoint(path: Path, remote: Mapping[Path, File] | None = None) -> Checkpoint:
-    """`path` is a folder of safetensors files, or one such file. `remote` stands in for files not yet downloaded."""
+    """`path` is a folder of files of weights, or one such file. `remote` stands in for files not yet downloaded."""
     remote = remote or {}
     if not path.exists() and path not in remote:
         raise CheckpointError(f"{path} does not exist")
@@ -44,7 +47,7 @@ def open_checkpoint(path: Path, remote: Mapping[Path, File] | None = None) -> Ch
     metadata: dict[str, str] = {}
     files = {}
     for file in paths:
-        found, notes = read_header(remote.get(file) or LocalFile(file))
+        found, notes = (read_gguf if file.suffix == GGUF else read_header)(remote.get(file) or LocalFile(file))
         if twice := found.keys() & tensors.keys():
             raise CheckpointError(f"{file} repeats tensors that another file holds: {listing(twice)}")
         tensors |= found
@@ -82,12 +85,19 @@ def main_copies(names: Iterable[str]) -> list[str]:
     return [name for name, kind in kinds.items() if kind == min(kinds.values())]
 
 
+def folder_weights(folder: object, names: Collection[str]) -> list[str]:
+    """Which of a folder's files of weights it stands for: its safetensors files, or else its only GGUF file."""
+    if (chosen := main_copies(name for name in names if not name.endswith(GGUF))) or len(names) <= 1:
+        return chosen or list(names)
+    raise CheckpointError(f"{folder} has several GGUF files; name one of {listing(names, most=20)}")
+
+
 def _names_in(folder: Path, remote: Collection[Path]) -> set[str]:
-    return {file.name for file in (*folder.glob("[!.]*.safetensors"), *remote) if file.parent == folder}
+    return {file.name for file in (*folder.glob("[!.]*"), *remote) if file.parent == folder and file.suffix in WEIGHTS}
 
 
 def _weight_files(folder: Path, remote: Collection[Path]) -> tuple[list[Path], set[str]]:
-    names = set(main_copies(_names_in(folder, remote)))
+    names = set(folder_weights(folder, _names_in(folder, remote)))
     indexed: set[str] = set()
     for index in main_copies(file.name for file in folder.glob("[!.]*.safetensors.index*.json")):
         if VARIANT.search(index) and not any(VARIANT.search(name) for name in names):
@@ -103,7 +113,9 @@ def _weight_files(folder: Path, remote: Collection[Path]) -> tuple[list[Path], s
             names.add(str(Path(name)))
         indexed |= weight_map.keys()
     if not names:
-        raise CheckpointError(f"{folder} has no .safetensors file (pickled .bin, .pt and .ckpt files are never opened)")
+        raise CheckpointError(
+            f"{folder} has no .safetensors or .gguf file (pickled .bin, .pt and .ckpt files are never opened)"
+        )
     if broken := [name for name in names if not (folder / name).is_file() and folder / name not in remote]:
         raise CheckpointError(f"in {folder}, these are broken links or not files: {listing(broken)}")
     return [folder / name for name in sorted(names)], indexed

@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +24,7 @@ DTYPES = {
     "I8": torch.int8,
     "I16": torch.int16,
     "I32": torch.int32,
+    "U32": torch.uint32,
     "I64": torch.int64,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
@@ -37,7 +38,7 @@ LARGEST_HEADER = 100_000_000  # the format's own limit
 # How other kinds of file begin, to say what a refused file really is.
 IMPOSTORS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the weights; run `git lfs pull`",
-    b"GGUF": "is a GGUF file, and only safetensors files are supported",
+    b"GGUF": "is a GGUF file, so its name must end in .gguf",
     b"PK\x03\x04": "is a pickled PyTorch file, which is never opened; convert it to safetensors",
 }
 
@@ -83,34 +84,37 @@ def read_header(file: File) -> tuple[dict[str, Lazy], dict[str, str]]:
     resident or reads a whole tensor for each slice.
     """
     try:
-        with _on_disk(file) as path, safe_open(path, "pt", backend="pread") as opened:
+        with on_disk(file, partial(_header, file)) as path, safe_open(path, "pt", backend="pread") as opened:
             metadata, entries = opened.metadata() or {}, {key: opened.get_slice(key) for key in opened.offset_keys()}
             layout = {key: (tuple(one.get_shape()), _dtype(key, one.get_dtype())) for key, one in entries.items()}
     except (SafetensorError, FileNotFoundError) as error:  # the library says "not found" of any file it cannot open
-        raise CheckpointError(f"{file} {_fault(file, error)}") from error
+        raise CheckpointError(f"{file} {why_refused(file, error, 'safetensors')}") from error
     # The library has checked that the tensors follow each other without a gap, up to the end of the file.
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in layout.values()]
     starts = accumulate(sizes, initial=file.size - sum(sizes))
     tensors = {
-        key: Lazy(key, shape, dtype, partial(_read, file, start, shape, dtype))
+        key: Lazy(key, shape, dtype, partial(read_tensor, file, start, shape, dtype))
         for (key, (shape, dtype)), start in zip(layout.items(), starts, strict=False)
     }
     return tensors, metadata
 
 
 @contextmanager
-def _on_disk(file: File) -> Iterator[Path]:
-    """A path for the library to open. For a file that is elsewhere, it holds the header and then a hole."""
+def on_disk(file: File, header: Callable[[], bytes]) -> Iterator[Path]:
+    """A path for a library to open. For a file that is elsewhere, it holds the header and then a hole."""
     if isinstance(file, LocalFile):
         yield file.path
         return
-    length = bytes(file.read(0, 8)) if file.size > 8 else b""
-    end = 8 + int.from_bytes(length, "little")
-    header = file.read(8, end) if 8 < end <= min(file.size, LARGEST_HEADER) else b""
     with NamedTemporaryFile() as outline:
-        outline.write(length + header)
+        outline.write(header())
         outline.truncate(file.size)
         yield Path(outline.name)
+
+
+def _header(file: File) -> bytes:
+    length = bytes(file.read(0, 8)) if file.size > 8 else b""
+    end = 8 + int.from_bytes(length, "little")
+    return length + (file.read(8, end) if 8 < end <= min(file.size, LARGEST_HEADER) else b"")
 
 
 def _dtype(key: str, name: str) -> torch.dtype:
@@ -119,14 +123,14 @@ def _dtype(key: str, name: str) -> torch.dtype:
     return DTYPES[name]
 
 
-def _fault(file: File, error: Exception) -> str:
-    """Why the library refused a file, as a phrase."""
+def why_refused(file: File, error: Exception, kind: str) -> str:
+    """Why a library refused a file of this kind, as a phrase."""
     opening = bytes(file.read(0, min(32, file.size))) if file.size else b""
-    known = (fault for magic, fault in IMPOSTORS.items() if opening.startswith(magic))
-    return next(known, f"is truncated or damaged, or is not a safetensors file ({error})")
+    known = (fault for magic, fault in IMPOSTORS.items() if opening.startswith(magic) and magic != kind.encode())
+    return next(known, f"is truncated or damaged, or is not a {kind} file ({error})")
 
 
-def _read(file: File, start: int, shape: tuple[int, ...], dtype: torch.dtype, index: Index) -> Tensor:
+def read_tensor(file: File, start: int, shape: tuple[int, ...], dtype: torch.dtype, index: Index) -> Tensor:
     if not (size := math.prod(shape) * dtype.itemsize):
         return torch.empty(shape, dtype=dtype)[index]
     raw = torch.frombuffer(file.read(start, start + size), dtype=torch.uint8)

@@ -11,7 +11,7 @@ from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from ..errors import CheckpointError
-from .checkpoint import Checkpoint, main_copies, open_checkpoint
+from .checkpoint import WEIGHTS, Checkpoint, folder_weights, open_checkpoint
 from .header import LocalFile
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?")
@@ -39,7 +39,7 @@ class Source:
         if str(text) and path.exists():
             return cls(str(path.absolute()))
         match = HUB_ID.fullmatch(str(text).rstrip("/"))
-        if not match or isinstance(text, Path) or match[1].endswith(".safetensors"):
+        if not match or isinstance(text, Path) or match[1].endswith(WEIGHTS):
             raise CheckpointError(f"'{text}' does not exist, and is not a Hugging Face id such as owner/name")
         return cls(match[2] or "", match[1], revision)
 
@@ -62,7 +62,7 @@ class Source:
         listing = self._listing(self.repo)
         root, folder = self._download(listing, weights=False), self._folder(listing)
         (root / folder).mkdir(parents=True, exist_ok=True)
-        stored = [name for name in listing.inside(folder) if name.endswith(".safetensors")]
+        stored = [name for name in listing.inside(folder) if name.endswith(WEIGHTS)]
         if listing.outage and not stored:
             raise self._not_cached(listing.outage)
         remote = {
@@ -93,13 +93,15 @@ class Source:
                 raise self._not_cached(listing.outage)
             raise CheckpointError(f"{self.repo} has no file or folder named '{self.path}'")
         side = [name for name in inside if any(fnmatchcase(name, pattern) for pattern in SIDE_FILES)]
-        stored = [name for name in inside if name.endswith(".safetensors")]
+        stored = [name for name in inside if name.endswith(WEIGHTS)]
         if self.path not in listing.sizes:
-            return side + (main_copies(stored) if weights else [])
+            return side + (folder_weights(self, stored) if weights else [])
         if self.path in side:
             return [self.path]
         if self.path not in stored:
-            raise CheckpointError(f"{self} is not a safetensors file, and no other kind of weights is opened")
+            raise CheckpointError(
+                f"{self} is not a safetensors file or a GGUF file, and no other kind of weights is opened"
+            )
         # The JSON files beside a file describe it only if it is the only one there.
         return (side if len(stored) == 1 else []) + ([self.path] if weights else [])
 

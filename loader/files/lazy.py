@@ -45,6 +45,10 @@ class Lazy:
         self.expect((1,) if self.shape else ())
         return self.derive((1,), self.dtype, lambda value: value.reshape(1))
 
+    def with_leading_ones(self, dimensions: int) -> "Lazy":
+        shape = (1,) * (dimensions - len(self.shape)) + self.shape
+        return self if shape == self.shape else self.derive(shape, self.dtype, lambda values: values.reshape(shape))
+
     def transposed(self) -> "Lazy":
         return replace(self, shape=self.shape[::-1], read=lambda index: self.read(index[::-1]).T)
 

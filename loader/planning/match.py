@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from ...kernels.numbers import E4M3
+from ...kernels.numbers import FP8_TYPES
 from ...kernels.schemes import Dense, Fp8, Nvfp4
 from ...kernels.schemes.base import FULL
 from ..architectures.base import Architecture, lookup
@@ -15,6 +15,7 @@ from ..errors import CheckpointError, listing
 from ..files.lazy import FLOATS, Index, Lazy
 from ..shard import Split, Window
 from ..stored import StoredLinear, StoredModel, join
+from .embeddings import decode_others
 
 COMPARED_ROWS = 4096  # tied tensors are compared in parts, so that two whole copies are never mapped
 
@@ -27,11 +28,13 @@ class Match:
     tensors: dict[str, Lazy]  # all the rest. Tied names share one entry
     unused: dict[str, str]
     parents: dict[str, str]  # layers that are one term of a linear of the model, and that linear
+    embeddings: dict[str, StoredLinear]  # the table of tokens if it stays quantized, under each of its names
 
 
 def match(architecture: Architecture, contents: StoredModel) -> Match:
     model = architecture.model
     architecture.adopt(contents)
+    embeddings = decode_others(model, contents)
     wanted: dict[str, Tensor] = model.state_dict(keep_vars=True)
     aliases = defaultdict(list)
     for name, tensor in wanted.items():
@@ -72,16 +75,22 @@ def match(architecture: Architecture, contents: StoredModel) -> Match:
     for name in contents.linears.keys() - modules.keys():
         spare |= {join(name, field): tensor for field, tensor in contents.linears[name].tensors.items()}
     reasons = {tensor.key: lookup(architecture.unused, name) for name, tensor in spare.items()}
+    for module, why in contents.lacks.items():
+        if any(name.startswith(f"{module}.") for name in missing):
+            raise CheckpointError(why)
     _refuse(type(model).__name__, missing, [key for key, reason in reasons.items() if reason is None])
 
     for name, stored in tensors.items():
         like = wanted[name]
-        upcast = (E4M3,) if stored.dtype == E4M3 else ()
+        if contents.drops_leading_ones:
+            stored = tensors[name] = stored.with_leading_ones(like.ndim)
+        upcast = (stored.dtype,) if stored.dtype in FP8_TYPES else ()
         stored.expect(tuple(like.shape), FLOATS + upcast if like.is_floating_point() else (like.dtype,))
     linears = {name: _linear(name, module, contents, tensors) for name, module in modules.items()}
     unused = contents.unused | {key: reason for key, reason in reasons.items() if reason}
     parents = {name: parent for name in linears if (parent := name.rpartition(".")[0]) in contents.summed}
-    return Match(linears, tensors, unused, parents)
+    tensors = {key: tensor for key, tensor in tensors.items() if key.removesuffix(".weight") not in embeddings}
+    return Match(linears, tensors, unused, parents, embeddings)
 
 
 def _swappable(module: nn.Module) -> bool:
@@ -108,7 +117,8 @@ def _one_of(copies: list[Lazy]) -> Lazy:
 
 def _weight_only(layer: StoredLinear) -> StoredLinear:
     """Without its static scale too, so that `activations=8` takes one for each token."""
-    assert isinstance(layer.scheme, Fp8 | Nvfp4)
+    if not isinstance(layer.scheme, Fp8 | Nvfp4):
+        return replace(layer, scheme=replace(layer.scheme, activation_bits=FULL))
     tensors = {name: tensor for name, tensor in layer.tensors.items() if name != "input_scale"}
     return replace(layer, scheme=replace(layer.scheme, activation_bits=FULL, static=False), tensors=tensors)
 
@@ -131,7 +141,7 @@ def _linear(name: str, module: nn.Linear, contents: StoredModel, tensors: dict[s
     shape = module.out_features, module.in_features
     if (layer := contents.linears.get(name)) is None:
         weight = tensors.pop(join(name, "weight"))
-        layer = bare_layer(weight) if weight.dtype == E4M3 else StoredLinear(Dense(), *shape, {"weight": weight})
+        layer = bare_layer(weight) if weight.dtype in FP8_TYPES else StoredLinear(Dense(), *shape, {"weight": weight})
     if (layer.out_features, layer.in_features) != shape:
         raise CheckpointError(
             f"{layer.tensors['codes'].key} holds a layer of {layer.out_features} outputs by {layer.in_features} "

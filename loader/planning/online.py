@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ...kernels.schemes import Fp8, Mxfp4
+from ...kernels.schemes import Fp8, Int8, Mxfp4
 from ...kernels.schemes.base import Scheme, Weight
 from ..errors import CheckpointError
 from ..files.lazy import Lazy
 from ..shard import Window
 from ..stored import StoredLinear
 
-METHODS: dict[str, Scheme] = {"fp8": Fp8(), "mxfp4": Mxfp4()}
+# Heads are multiples of 64 wide, so shards do not end inside a rotation of that size.
+METHODS: dict[str, Scheme] = {"fp8": Fp8(), "mxfp4": Mxfp4(), "int8": Int8(rotation=64)}
 CHUNK = 1 << 20  # weights rounded at a time, which bounds the float32 temporaries
 
 

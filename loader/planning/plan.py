@@ -10,16 +10,17 @@ from torch import nn
 
 from ...kernels.backend import BackendError, Problem, Target
 from ...kernels.linear.choose import Choice, choose
+from ...kernels.schemes import Int8
 from ...kernels.schemes.base import OUT, Axis
 from ..architectures import architecture_of
 from ..architectures.base import Architecture, lookup
 from ..dialects import interpret
-from ..dialects.fp8 import with_finer_blocks
 from ..errors import CheckpointError
 from ..files.checkpoint import Checkpoint
 from ..files.lazy import Lazy
 from ..shard import COLUMN, Ranks, Split, Window
 from ..stored import StoredLinear
+from .blocks import with_finer_blocks
 from .match import match
 from .options import LoadOptions
 from .report import LayerReport, LoadReport
@@ -37,6 +38,11 @@ class LayerPlan:
     window: Window
     choice: Choice
     parent: str | None = None  # the model's linear, where this layer is only one term of it
+
+    @property
+    def held(self) -> Window:
+        """The window that is read. It is wider than `window` where that ends inside a run of rotated inputs."""
+        return self.window.widened(self.stored.scheme.input_step, self.stored.in_features)
 
 
 @dataclass(frozen=True)
@@ -63,15 +69,18 @@ class Plan:
     degrees: tuple[int, ...]  # the TP degrees that work
     skipped: dict[str, str]  # layers that online quantization leaves dense, and why
     checkpoint: Checkpoint
+    embeddings: dict[str, StoredLinear]  # names of the one table of tokens, if it stays quantized
 
     @property
     def model(self) -> nn.Module:
         return self.architecture.model
 
     def report(self) -> LoadReport:
-        layers = sum(layer.stored.nbytes(layer.window, layer.choice.problem.dtype) for layer in self.layers.values())
+        layers = sum(layer.stored.nbytes(layer.held, layer.choice.problem.dtype) for layer in self.layers.values())
         once = {id(tensor.stored): tensor for tensor in self.tensors.values()}.values()
         rest = sum(math.prod(t.window.cut_shape(t.axes, t.stored.shape)) * t.dtype.itemsize for t in once)
+        for table in list(self.embeddings.values())[:1]:
+            rest += table.nbytes(Window.whole(table.out_features, table.in_features), torch.float32)
         reports = {name: LayerReport.of(layer.choice) for name, layer in self.layers.items()}
         return LoadReport(self.dialect, reports, self.unused, layers + rest, self.skipped)
 
@@ -105,7 +114,8 @@ def make_plan(
             stored = stored.with_bias(None)
         window = Window(split.ranges("out", stored.out_features, ranks), split.ranges("in", stored.in_features, ranks))
         dtype = model.get_submodule(parent or name).get_parameter("weight").dtype
-        problem = Problem(stored.scheme, *window.shape, stored.svd_rank, stored.scheme.activation_bits, dtype, target)
+        shape = window.widened(stored.scheme.input_step, stored.in_features).shape
+        problem = Problem(stored.scheme, *shape, stored.svd_rank, stored.scheme.activation_bits, dtype, target)
         try:
             choice = choose(problem, options.activations, options.backend)
         except BackendError as error:
@@ -116,7 +126,17 @@ def make_plan(
         for name, stored in matched.tensors.items()
     }
     return Plan(
-        architecture, options, ranks, contents.dialect, layers, tensors, matched.unused, degrees, skipped, checkpoint
+        architecture,
+        options,
+        ranks,
+        contents.dialect,
+        layers,
+        tensors,
+        matched.unused,
+        degrees,
+        skipped,
+        checkpoint,
+        matched.embeddings,
     )
 
 
@@ -135,7 +155,7 @@ def _divide(
         if split.side == "in" and split.refusal(layer.in_features, layer.scheme.input_step, degree):
             layer = with_finer_blocks(layer)
         total, step = (layer.in_features, layer.scheme.input_step) if split.side == "in" else (layer.out_features, 1)
-        if reason := split.refusal(total, step, degree):
+        if reason := split.refusal(total, 1 if isinstance(layer.scheme, Int8) else step, degree):
             return f"in {name}, {reason}"
         divided[name] = layer, split
     return divided

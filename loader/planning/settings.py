@@ -27,9 +27,10 @@ def apply_options(
     linears = dict(stored)
     if (method := options.quantize_rest if own else options.quantization) is None:
         return linears, {}
-    scheme, skipped = METHODS[method], {}
+    skipped = {}
     for name in (name for name in stored if name not in own):
         layer = stored[name]
+        scheme = METHODS[method].suited_to(layer.in_features)
         if reason := reason_to_skip(architecture, options, name, layer, scheme):
             skipped[name] = reason
         else:

@@ -57,11 +57,14 @@ def reshaped(tensor):
     return st.sampled_from([other for other in changed if other.shape != tensor.shape])
 
 
-def retyped(tensor):
+def retyped(tensor, dialect):
     # One float stands for another, and either kind of byte for the other.
-    wrong = [torch.int16, torch.int64, torch.bool, torch.float8_e5m2]
+    wrong = [torch.int16, torch.int64, torch.bool]
+    wrong += [] if dialect in ("dense", "bare") else [torch.float8_e5m2]  # there, a cast to it is a valid file
     wrong += [torch.int32] if tensor.is_floating_point() else [torch.float32, torch.bfloat16]
-    return st.sampled_from(wrong).map(lambda dtype: tensor.float().to(dtype))
+    return st.sampled_from([dtype for dtype in wrong if dtype != tensor.dtype]).map(
+        lambda dtype: tensor.float().to(dtype)
+    )
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
@@ -72,7 +75,7 @@ def test_no_renamed_reshaped_or_retyped_tensor_loads(scratch, dialect, data):
     key = data.draw(st.sampled_from([key for key in damaged.tensors if not key.endswith(MARKERS)]))
     tensor = damaged.tensors.pop(key)
     names = st.sampled_from([f"{key}_2x", f"x.{key}", key.replace(".", "_", 1), key.upper()])
-    change = st.tuples(names, st.just(tensor)) | st.tuples(st.just(key), reshaped(tensor) | retyped(tensor))
+    change = st.tuples(names, st.just(tensor)) | st.tuples(st.just(key), reshaped(tensor) | retyped(tensor, dialect))
     new_key, new_tensor = data.draw(change)
     damaged.tensors[new_key] = new_tensor
     message = refusal(damaged.write(scratch))
@@ -93,12 +96,17 @@ def test_no_truncated_file_loads(scratch, dialect, kept):
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
 @pytest.mark.parametrize("dialect", [name for name in DIALECTS if name not in ("dense", "bare")])
 def test_no_scale_may_be_non_finite(tmp_path, dialect, value):
-    keys = [key for key in sample(dialect).tensors if re.search(r"\..*(scale|smooth|zeros|proj_|lora)", key)]
+    keys = [
+        key for key in sample(dialect).tensors if re.search(r"\..*(scale|smooth|zeros|proj_|lora|SCB|absmax|map)", key)
+    ]
+    keys = [key for key in keys if sample(dialect).tensors[key].is_floating_point()]
     assert keys
     for key in keys:
         damaged = sample(dialect)
         values = damaged.tensors[key].float()
-        values.view(-1)[-1] = float("nan") if damaged.tensors[key].dtype == E4M3 else value
+        values.view(-1)[0 if dialect == "nunchaku_t5" else -1] = (
+            float("nan") if damaged.tensors[key].dtype == E4M3 else value
+        )
         damaged.tensors[key] = values.to(damaged.tensors[key].dtype)
         assert key in refusal(damaged.write(tmp_path))
 

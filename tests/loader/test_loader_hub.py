@@ -10,7 +10,7 @@ from huggingface_hub import constants
 from quadtone.api.mesh import Mesh
 from quadtone.api.model_options import ModelOptions
 from quadtone.kernels.backend import Target
-from quadtone.loader import CheckpointError, load_model
+from quadtone.loader import CheckpointError, load_into, load_model
 from quadtone.loader.files import hub as hub_module
 from quadtone.loader.files.hub import Source
 from quadtone.loader.fill import fill
@@ -18,6 +18,7 @@ from quadtone.loader.shard import Ranks
 from quadtone.workers.model import Model
 from quadtone.workers.preflight import preflight
 from support.flux import transformer_inputs
+from support.gguf_files import write_gguf
 from support.hub import Hub
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -111,3 +112,17 @@ def test_a_gated_model_asks_for_a_token(hub, tiny_flux, tmp_path_factory, read):
 def test_wrong_names_are_explained(hub, name, revision, message):
     with pytest.raises(CheckpointError, match=message):
         Source.parse(name, revision).open()
+
+
+def test_a_gguf_file_is_planned_from_its_header_and_only_it_is_downloaded(hub, tmp_path_factory):
+    hub.repos["acme/gguf"] = folder = tmp_path_factory.mktemp("gguf")
+    files = {kind: folder / f"a-{kind}.gguf" for kind in ("Q4_0", "Q8_0")}
+    decoded = {kind: write_gguf(files[kind], {"a.weight": torch.randn(4, 32)}, {"a.weight": kind}) for kind in files}
+    assert list(Source.parse("acme/gguf/a-Q8_0.gguf").open().tensors) == ["a.weight"]
+    with pytest.raises(CheckpointError, match="several GGUF files; name one of"):
+        Source.parse("acme/gguf").open()
+    assert hub.downloads == []
+    model = torch.nn.ModuleDict({"a": torch.nn.Linear(32, 4, bias=False)})
+    load_into(model, "acme/gguf/a-Q8_0.gguf", backend="reference")
+    assert torch.equal(model.a(torch.eye(32)).T, decoded["Q8_0"]["a.weight"])
+    assert hub.downloads == ["acme/gguf/a-Q8_0.gguf"]

@@ -7,7 +7,7 @@ import torch
 
 from support.checkpoints import module_of, write_checkpoint
 
-E4M3 = torch.float8_e4m3fn
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 N, K, R = 128, 256, 16
 LAYERS = ("blocks.0.up", "blocks.1.up")
 MODULATION = "blocks.0.norm1.linear"
@@ -82,6 +82,26 @@ def modelopt_svd():
     return nvfp4(input_scale=scale() / 100, pre_quant_scale=half(K), **low_rank)
 
 
+def int8(**scales):
+    return {"weight": codes(N, K, dtype=torch.int8), **scales}
+
+
+def e5m2(**scales):
+    return {"weight": (1e4 * torch.randn(N, K)).clamp(-5e4, 5e4).to(E5M2), **scales}
+
+
+def nf4(**nested):
+    state = {"quant_type": "nf4", "blocksize": 64, "shape": [N, K]} | nested
+    parts = {"absmax": scale(N * K // 64), "quant_map": scale(16), "quant_state.bitsandbytes__nf4": text(state)}
+    if nested:
+        parts |= {"absmax": codes(N * K // 64), "nested_absmax": scale(2), "nested_quant_map": scale(256)}
+    return {"weight": codes(N * K // 2, 1)} | {f"weight.{suffix}": tensor for suffix, tensor in parts.items()}
+
+
+def awq_t5():
+    return {"qweight": codes(N // 4, K, dtype=torch.int16), "scales": half(8, N), "scaled_zeros": half(8, N)}
+
+
 def compressed(kind, weights, inputs):
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
     return {"quant_method": "compressed-tensors", "format": kind, "config_groups": {"group_0": group}}
@@ -97,6 +117,7 @@ def lite(precision):
 
 
 FP8, SVDQUANT, MODELOPT = {"quant_method": "fp8"}, {"quant_method": "svdquant", "rank": R}, {"quant_method": "modelopt"}
+CONVROT = {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256}
 COMFY_HEADER = {"format_version": "1.0", "layers": {name: {"format": "float8_e4m3fn"} for name in LAYERS}}
 # How to make a layer, the config, and the header.
 DIALECTS = {
@@ -128,6 +149,26 @@ DIALECTS = {
     "comfyui old": (lambda: fp8(scale_weight=scale(), scale_input=scale()), None, {}),
     "comfyui header": (lambda: fp8(weight_scale=scale()), None, {"_quantization_metadata": json.dumps(COMFY_HEADER)}),
     "comfyui markers": (lambda: nvfp4(comfy_quant=text({"format": "nvfp4"})), None, {}),
+    "comfyui int8": (lambda: int8(weight_scale=scale(N, 1), comfy_quant=text(CONVROT)), None, {}),
+    "comfyui e5m2": (lambda: e5m2(weight_scale=scale(), comfy_quant=text({"format": "float8_e5m2"})), None, {}),
+    "fp8 e5m2": (lambda: e5m2(weight_scale=scale()), None, {}),
+    "int8 tensor": (lambda: int8(weight_scale=scale()), None, {}),
+    "int8 row": (lambda: int8(scale_weight=half(N)), {"quant_method": "int8"}, {}),
+    "compressed-tensors int8": (
+        lambda: int8(weight_scale=half(N, 1)),
+        compressed("int-quantized", {"type": "int", "strategy": "channel"}, {"type": "int", "dynamic": True}),
+        {},
+    ),
+    "modelopt int8": (
+        lambda: int8(weight_scale=scale(N), pre_quant_scale=half(K)),
+        MODELOPT | {"quant_algo": "W8A8_SQ_PER_CHANNEL"},
+        {},
+    ),
+    "quanto": (lambda: {"weight._data": codes(N, K, dtype=torch.int8), "weight._scale": half(N, 1)}, None, {}),
+    "bitsandbytes int8": (lambda: int8(SCB=scale(N)), None, {}),
+    "bitsandbytes nf4": (nf4, None, {}),
+    "bitsandbytes nested": (lambda: nf4(nested_blocksize=256, nested_offset=0.5), {"quant_method": "bitsandbytes"}, {}),
+    "nunchaku_t5": (awq_t5, None, {}),
 }
 
 
@@ -135,7 +176,9 @@ def sample(dialect):
     make, config, metadata = DIALECTS[dialect]
     torch.manual_seed(0)
     layers = {name: make() | {"bias": half(N)} for name in LAYERS}
-    layers[MODULATION] = (awq() if "nunchaku" in dialect else {"weight": half(48, K)}) | {"bias": half(48)}
+    layers[MODULATION] = (awq() if dialect.startswith(("nunchaku ", "nunchaku_lite")) else {"weight": half(48, K)}) | {
+        "bias": half(48)
+    }
     layers["proj_out"] = {"weight": half(8, N), "bias": half(8)}
     tensors = {f"{name}.{suffix}": tensor for name, layer in layers.items() for suffix, tensor in layer.items()}
     if dialect == "comfyui old":
