@@ -1,5 +1,6 @@
 """Carries out a plan: reads one rank's weights and puts them in the model."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -12,11 +13,14 @@ from ..kernels.schemes import Dense
 from ..kernels.schemes.base import OUT, Weight
 from .embedding import QuantizedEmbedding
 from .errors import CheckpointError
+from .heap import trim_heap
 from .layers import FusedPart, Fusion, Padded, ParallelLinear, StandIn, SummedLinear
 from .planning.plan import LayerPlan, Plan
 from .planning.report import LayerReport, LoadReport
 from .shard import WHOLE, Window
 from .stored import join
+
+LARGE_LAYER = 1 << 20  # weights. Smaller layers leave too little on the heap to repay trimming it
 
 
 @torch.no_grad()
@@ -41,6 +45,8 @@ def fill(plan: Plan, device: torch.device, home: torch.device | None = None) -> 
             built, ran = _build(plan, group, [weights.pop(name) for name in group], device)
             modules |= built if home == device else {name: module.to(home) for name, module in built.items()}
             layers |= dict.fromkeys(group, ran)
+        if home.type == "cpu" and math.prod(plan.layers[names[0]].window.shape) >= LARGE_LAYER:
+            trim_heap()
     for parent in dict.fromkeys(layer.parent for layer in plan.layers.values() if layer.parent):
         names = [name for name, layer in plan.layers.items() if layer.parent == parent]
         modules[parent] = SummedLinear([modules.pop(name) for name in names], plan.layers[names[0]].split, plan.ranks)

@@ -1,8 +1,6 @@
 """Quantizes one transformer, a block at a time. Each block is one file, so a finished block is never redone."""
 
-import ctypes
 import json
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +17,7 @@ from ..kernels.schemes.base import Scheme, Weight
 from ..loader.dialects import fp8, svdquant
 from ..loader.errors import CheckpointError
 from ..loader.files.lazy import Lazy
+from ..loader.heap import trim_heap
 from ..loader.names import join
 from ..loader.planning.options import LoadOptions
 from ..loader.planning.plan import Plan
@@ -81,7 +80,7 @@ class Denoiser:
             seen = dict(replay.observe(block, [group[0] for group in groups])) if replay and block else {}
             if not path.exists():
                 self._write_block(block, groups, seen, path)
-                _trim_heap()
+                trim_heap()
         progress(title, len(files), len(files))
         return self._describe(folder)
 
@@ -157,12 +156,6 @@ class Denoiser:
             with whole_file(folder / name) as unfinished:
                 unfinished.write_text(json.dumps(content, indent=2) + "\n")
         return rows
-
-
-def _trim_heap() -> None:
-    """glibc keeps the holes that a block's tensors leave, and the next block fits them badly."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def _copy(stored: Lazy) -> Tensor:
