@@ -3,6 +3,7 @@
 import gc
 import logging
 import re
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from diffusers.modular_pipelines import PipelineState
 
 from ...kernels.backend import Target
 from ...loader.fill import fill
+from ...loader.heap import trim_heap
 from ...loader.planning.plan import Plan
 from ...loader.planning.report import LoadReport
 from ...protos.v1.api_pb2 import GenerateRequest, Worker
@@ -29,6 +31,7 @@ from .state import pack, unpack
 
 log = logging.getLogger(__name__)
 
+LONG_REQUEST = 1  # seconds. After a shorter one, taking the heap's pages again would slow the next noticeably
 DEVICE_FAULT = re.compile(r"(CUDA|HIP) error|Error \[(CUDA|HIP)")
 
 
@@ -58,6 +61,7 @@ class Stage(ABC):
 
     def run(self, request: GenerateRequest, inputs: bytes, on_step: OnStep = stop_if_not_finite) -> bytes:
         """From the previous stage's result to this one's. The last stage's is the output file."""
+        start = time.monotonic()
         try:
             return self._run(request, inputs, on_step)
         except RuntimeError as error:
@@ -67,6 +71,9 @@ class Stage(ABC):
                 raise WorkerBroken(str(error)) from error  # such an error stays with the process
             else:
                 raise
+        finally:
+            if self.device.type == "cpu" and time.monotonic() - start > LONG_REQUEST:
+                trim_heap()
         # Only out here has the traceback let go of the step's tensors, which other stages may need the room of.
         gc.collect()
         torch.cuda.empty_cache()
