@@ -85,16 +85,23 @@ class Config(ModelOptions):
     host: Annotated[str, ServerFlag("Address to listen on. Default: 127.0.0.1.", "ADDRESS")] = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535), ServerFlag("Default: 50051. 0 takes a free one.", "N")] = 50051
     metrics_port: Annotated[Port | None, ServerFlag("Serve /metrics and /ready over HTTP.", "N")] = None
+    state_dir: Annotated[File | None, ServerFlag("Keep jobs here, so that they outlive the server.", "DIR")] = None
     token_file: Annotated[
         File | None, ServerFlag("Require this bearer token. QUADTONE_TOKEN also gives it.", "FILE")
     ] = None
     tls_cert: Annotated[File | None, ServerFlag("Certificate chain, in PEM.", "FILE")] = None
     tls_key: Annotated[File | None, ServerFlag("Its private key, in PEM.", "FILE")] = None
-    tls_ca: File | None = None  # for commands that are clients
+    tls_ca: File | None = None  # these three are for commands that are clients
+    tls: bool = False
+    tls_server_name: str | None = None
     allow_unauthenticated: Annotated[bool, ServerFlag("Listen beyond loopback with no token.")] = False
     log_prompts: Annotated[bool, ServerFlag("Put prompts in the log.")] = False
 
     max_queue: Annotated[int, Field(ge=0)] = 64
+    max_upload_mib: Annotated[int, Field(ge=80)] = 256
+    max_jobs: Annotated[int, Field(ge=0)] = 1000
+    job_storage_mib: Annotated[int, Field(ge=1)] = 8192
+    job_retention: Seconds = 86400
     max_tries: Count = 3
     warm_up: bool = True
     heartbeat_timeout: Seconds = 20

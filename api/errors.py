@@ -2,18 +2,57 @@
 
 from typing import ClassVar
 
+from .logs import one_line
+
 
 class ServiceError(Exception):
-    """A request that ended without its result. The message is for the caller."""
+    """A request that ended without its result. The message is for the caller, and is one short line."""
 
     code: ClassVar[str]  # names the outcome in logs and metrics
+    longest: ClassVar[int] = 2000  # bytes. gRPC sends them in a header of 8 KiB, and may triple them
     request_id: str | None = None
+
+    def __init__(self, message: str) -> None:
+        super().__init__(one_line(message, self.longest))  # it may quote the caller, and it reaches logs and terminals
 
 
 class InvalidRequest(ServiceError, ValueError):
     """The message starts with the field at fault."""
 
     code = "INVALID_ARGUMENT"
+    longest = 600
+
+
+class Unauthenticated(ServiceError):
+    code = "UNAUTHENTICATED"
+
+
+class Forbidden(ServiceError):
+    code = "PERMISSION_DENIED"
+
+
+class NotFound(ServiceError):
+    code = "NOT_FOUND"
+
+
+class KeyReused(ServiceError):
+    """An idempotency key came again with another request."""
+
+    code = "ALREADY_EXISTS"
+
+
+class NoResult(ServiceError):
+    """A job's outputs were asked for, and it has not completed."""
+
+    code = "FAILED_PRECONDITION"
+
+
+class UploadTooLarge(ServiceError):
+    code = "INVALID_ARGUMENT"
+
+
+class DiskFull(ServiceError):
+    code = "RESOURCE_EXHAUSTED"
 
 
 class QueueFull(ServiceError):
@@ -50,6 +89,10 @@ class StageFailed(ServiceError):
 
 class ClientStalled(ServiceError):
     code = "DEADLINE_EXCEEDED"
+
+
+class ClientGone(ServiceError):
+    code = "CANCELLED"
 
 
 def error_named(name: str, message: str) -> ServiceError:

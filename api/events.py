@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..protos.v1.api_pb2 import Output, Progress
+from ..protos.v1.api_pb2 import Output, Preview, Progress
 
 
 @dataclass(frozen=True)
@@ -13,4 +13,4 @@ class Finished:
     data: bytes = field(repr=False)
 
 
-Event = Progress | Finished
+Event = Progress | Preview | Finished

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from .options import MAX_SIDE, OPTIONS
+from .options import MAX_SIDE, OPTIONS, STILL_FORMATS
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class ModelInfo:
     max_sequence_length: int
     formats: tuple[str, ...] = ("png", "safetensors")  # the default first
     frames: range = range(1, 2)
+    frame_rate: int | None = None  # of a video
     loras: tuple[str, ...] = ()
     warm_up: Mapping[str, Any] = field(default_factory=dict)  # a cheap request that runs every part of the model
     required: tuple[str, ...] = ()  # fields that a request must set. `warm_up` has them
@@ -63,6 +64,11 @@ class ModelInfo:
     image: ImageInput | None = None
     schedulers: tuple[str, ...] = ()
     reserved: tuple[str, ...] = ()  # text that the model's encoder would take for the place of a picture
+
+    @property
+    def all_formats(self) -> tuple[str, ...]:
+        """A model that gives PNG gives the other kinds of picture too."""
+        return tuple(one for name in self.formats for one in (STILL_FORMATS if name == "png" else (name,)))
 
     @property
     def fields(self) -> frozenset[str]:

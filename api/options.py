@@ -13,6 +13,8 @@ MAX_PROMPT_CHARACTERS = 32_000
 MAX_SIDE = 8192
 MAX_FRAMES = 1024
 MAX_SEED = (1 << 63) - 1
+STILL_FORMATS = ("png", "jpeg", "webp")
+PREVIEW = "preview"  # the format that the gateway asks of the decode stage for one. No caller can
 
 
 class Kind(Enum):
@@ -76,6 +78,8 @@ _ROWS = (
            (0.001, 1), comparable=True),
     Option("scheduler", Kind.NAME, "The solver that takes the steps, in place of the model's own.", DENOISE,
            comparable=True),
+    Option("previews", Kind.INTEGER, "Pictures of the work in progress, at most. They never change the result.", (),
+           (0, 16), universal=True, column=False, recorded=False, comparable=True),
     Option("count", Kind.INTEGER, "Results, from consecutive seeds.", (), (1, 256), universal=True, recorded=False),
     Option("use_lora", Kind.ADAPTER, "Apply an adapter that the server has.", STAGES, repeated=True, universal=True,
            comparable=True),

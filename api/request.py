@@ -9,7 +9,7 @@ from typing import Any
 from ..protos.v1.api_pb2 import GenerateRequest
 from .errors import InvalidRequest
 from .model_info import Canvas, ImageInput, ModelInfo
-from .options import MAX_PROMPT_CHARACTERS, MAX_SEED, OPTIONS, PICTURES, Kind
+from .options import MAX_PROMPT_CHARACTERS, MAX_SEED, OPTIONS, PICTURES, STILL_FORMATS, Kind
 
 MAX_PIXELS = 4096 * 4096
 MAX_VIDEO_PIXELS = 1 << 31  # over all frames: 1080p for the most frames
@@ -27,17 +27,17 @@ def resolve(request: GenerateRequest, model: ModelInfo) -> GenerateRequest:
     resolved = GenerateRequest(**model.defaults, count=1, format=model.formats[0], seed=secrets.randbelow(1 << 32))
     resolved.MergeFrom(request)
     _check_text(resolved, model)
-    _settle_pictures(resolved, request, model)
+    if model.image:
+        _settle_image(resolved, model.image, model.family)
     _check_scheduler(resolved, model)
     _check_numbers(resolved, model)
     _settle_guidance(resolved, request, model)
     _check_geometry(resolved, model)
-    if resolved.format not in model.formats:
-        raise InvalidRequest(f"format '{resolved.format}' is not one that this model gives: {', '.join(model.formats)}")
-    if resolved.format == "png" and resolved.frames > 1:
-        raise InvalidRequest(f"format 'png' holds one frame, not {resolved.frames}")
-    for name in lora_weights(resolved).keys() - set(model.loras):
-        raise InvalidRequest(f"use_lora names '{name}'; the adapters loaded are: {', '.join(model.loras) or 'none'}")
+    _check_names(resolved, model)
+    if has_pictures(request):  # last, because decoding one costs far more than all the other checks
+        _settle_pictures(resolved, request, model)
+        _check_numbers(resolved, model)
+        _check_geometry(resolved, model)
     return resolved
 
 
@@ -70,6 +70,20 @@ def given_pictures(request: GenerateRequest) -> dict[str, list[bytes]]:
     return {name: given[name] if OPTIONS[name].repeated else [given[name]] for name in PICTURES if name in given}
 
 
+def has_pictures(request: GenerateRequest) -> bool:
+    return any(_has(request, name) for name in PICTURES)
+
+
+def pictures_of(request: GenerateRequest) -> GenerateRequest:
+    return GenerateRequest(**{name: getattr(request, name) for name in PICTURES if _has(request, name)})
+
+
+def settings_of(request: GenerateRequest) -> GenerateRequest:
+    """All but the pictures. It is built anew, since a message keeps the memory of a field that is cleared."""
+    names = (name for name in OPTIONS if name not in PICTURES and _has(request, name))
+    return GenerateRequest(**{name: getattr(request, name) for name in names})
+
+
 def lora_weights(request: GenerateRequest) -> dict[str, float]:
     weights = {}
     for item in request.use_lora:
@@ -79,7 +93,7 @@ def lora_weights(request: GenerateRequest) -> dict[str, float]:
         except ValueError:
             weight = math.nan
         if not math.isfinite(weight) or name in weights:
-            raise InvalidRequest(f"use_lora '{item}' must be NAME or NAME:WEIGHT, with each name given once")
+            raise InvalidRequest(f"use_lora '{item:.60}' must be NAME or NAME:WEIGHT, with each name given once")
         weights[name] = weight
     return weights
 
@@ -91,7 +105,7 @@ def _has(request: Any, name: str) -> bool:
 def _check_text(request: GenerateRequest, model: ModelInfo) -> None:
     if not request.HasField("prompt"):
         raise InvalidRequest("prompt is missing")
-    if not (model.empty_prompt or request.prompt or any(_has(request, name) for name in PICTURES)):
+    if not (model.empty_prompt or request.prompt or has_pictures(request)):
         raise InvalidRequest(f"prompt is empty; this {model.family} model needs a prompt or a picture")
     for name, option in OPTIONS.items():
         if option.kind is Kind.TEXT and (length := len(getattr(request, name))) > MAX_PROMPT_CHARACTERS:
@@ -103,8 +117,6 @@ def _check_text(request: GenerateRequest, model: ModelInfo) -> None:
 
 def _settle_pictures(resolved: GenerateRequest, asked: GenerateRequest, model: ModelInfo) -> None:
     """Checks them, and gives a request with no size its picture's shape."""
-    if model.image:
-        _settle_image(resolved, model.image, model.family)
     sizes = {name: [_picture_size(name, file) for file in files] for name, files in given_pictures(asked).items()}
     if model.image and "image" in sizes:
         _check_references(sizes["image"], model.image, model.family)
@@ -140,6 +152,16 @@ def _check_references(sizes: list[tuple[int, int]], takes: ImageInput, family: s
             raise InvalidRequest(f"image is {width}×{height}; this {family} model needs {takes.min_side} pixels a side")
         if max(width, height) > takes.max_aspect * min(width, height):
             raise InvalidRequest(f"image is {width}×{height}; this {family} model's limit is {takes.max_aspect:g}:1")
+
+
+def _check_names(request: GenerateRequest, model: ModelInfo) -> None:
+    if request.format not in (formats := model.all_formats):
+        raise InvalidRequest(f"format '{request.format:.60}' is not one that this model gives: {', '.join(formats)}")
+    if request.format in STILL_FORMATS and request.frames > 1:
+        raise InvalidRequest(f"format '{request.format}' holds one frame, not {request.frames}")
+    for name in lora_weights(request).keys() - set(model.loras):
+        loaded = ", ".join(model.loras) or "none"
+        raise InvalidRequest(f"use_lora names '{name:.60}'; the adapters loaded are: {loaded}")
 
 
 def _check_scheduler(request: GenerateRequest, model: ModelInfo) -> None:

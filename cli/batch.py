@@ -35,7 +35,6 @@ def batch(
 
     Request flags apply to the rows that leave that setting empty.
     """
-    from ..client import Client
     from ..client.batch.manifest import NAME, open_manifest
     from ..client.batch.prompts import BadLine, Problems, read_prompts
     from ..client.batch.run import Batch, window
@@ -43,6 +42,8 @@ def batch(
     from ..client.exchange import build_request
 
     defaults = request_flags.options()
+    if "previews" in defaults:
+        raise ValueError("--previews cannot be used with batch: nothing would show them")
     build_request("", defaults)
     rows = read_prompts(prompts_file, model_flags.values.get("encoding"))
     source = ModelSource(model, model_flags, server_flags, in_process)
@@ -62,7 +63,7 @@ def batch(
 
         def connect() -> tuple["Client", "InfoResponse"]:
             server = stack.enter_context(source.connect(check))
-            client = stack.enter_context(Client(server.address, server.token, server.tls_ca))
+            client = stack.enter_context(server.client())
             return client, _when_ready(client)
 
         # Only a server can say what it serves. A model of our own is not loaded unless there is work for it.

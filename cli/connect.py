@@ -16,6 +16,7 @@ from .in_process import serve_in_process
 if TYPE_CHECKING:
     from ..api.config import Config
     from ..api.model_info import ModelInfo
+    from ..client import Client
     from ..gateway.credentials import Credentials
 
 
@@ -26,19 +27,26 @@ class Endpoint:
     address: str
     token: str | None
     tls_ca: Path | None = None
+    tls: bool = False
+    tls_server_name: str | None = None
+
+    def client(self) -> "Client":
+        from ..client import Client
+
+        return Client(**vars(self))
 
 
 def named_server(flags: ServerFlags, config: "Config | None" = None) -> Endpoint:
     from ..protos.transport import read_token
 
-    token_file = flags.values.get("token_file", config and config.token_file)
-    tls_ca = flags.values.get("tls_ca", config and config.tls_ca)
+    names = "token_file", "tls_ca", "tls", "tls_server_name"
+    token_file, tls_ca, tls, server_name = (flags.values.get(name, getattr(config, name, None)) for name in names)
     if tls_ca and not (tls_ca := tls_ca.expanduser()).is_file():
         raise ValueError(f"--tls-ca {tls_ca} is not a file")
     address = flags.values.get("server") or "127.0.0.1:50051"
     if not address.rpartition(":")[2].isdigit() or "://" in address:
         raise ValueError(f"--server '{address}' is not HOST:PORT")
-    return Endpoint(address, read_token(token_file and token_file.expanduser()), tls_ca)
+    return Endpoint(address, read_token(token_file and token_file.expanduser()), tls_ca, bool(tls), server_name)
 
 
 @dataclass
@@ -66,7 +74,8 @@ class ModelSource:
             return
         from ..gateway.credentials import Credentials
 
-        private = {"host": "127.0.0.1", "port": 0, "metrics_port": None, "warm_up": False}
+        private: dict[str, object] = {"host": "127.0.0.1", "port": 0, "warm_up": False}
+        private |= dict.fromkeys(("metrics_port", "http_port", "state_dir"))
         config, credentials = self.config.model_copy(update=private), Credentials(secrets.token_hex(32))
         start = serve_in_process if self.in_process else _deploy
         # Ray relays its workers' output, and standard output is for results.

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.markup import escape
 
+from ..api.logs import escaped
+
 if TYPE_CHECKING:
     from ..client import Progress
     from ..protos.v1.api_pb2 import InfoResponse
@@ -15,7 +17,7 @@ console = Console(stderr=True, highlight=False)
 
 
 def say(message: str) -> None:
-    console.print(message, markup=False, soft_wrap=True)
+    console.print("\n".join(map(escaped, message.split("\n"))), markup=False, soft_wrap=True)
 
 
 @contextmanager
@@ -42,6 +44,8 @@ def progress_bars(count: int) -> Iterator[Callable[["Progress"], None]]:
 
         def show(event: "Progress") -> None:
             label = f"{event.index + 1} of {count}: {event}" if count > 1 else str(event)
+            if event.seconds_left and event.seconds_left >= 1:
+                label += f", {event.seconds_left:.0f} s left"
             if event.index not in tasks:
                 tasks[event.index] = bars.add_task(label, total=None)
             done = {"completed": event.step, "total": event.steps} if event.steps else {}

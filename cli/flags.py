@@ -96,6 +96,8 @@ class ServerFlags(FlagGroup):
             "server": Annotated[str | None, flag("A running `quadtone serve`.", "HOST:PORT")],
             "token_file": Annotated[Path | None, flag("The server's token. QUADTONE_TOKEN also gives it.", "FILE")],
             "tls_ca": Annotated[Path | None, flag("Use TLS, and trust this certificate.", "FILE")],
+            "tls": Annotated[bool | None, flag("Use TLS, and trust the system's certificates.", None, "--tls")],
+            "tls_server_name": Annotated[str | None, flag("Use TLS, and expect a certificate for this name.", "NAME")],
         }
 
 

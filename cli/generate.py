@@ -1,7 +1,8 @@
 import json
 import os
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -11,6 +12,7 @@ from .flags import MODEL_HELP, InProcess, Json, ModelFlags, RequestFlags, Server
 
 if TYPE_CHECKING:
     from ..api.model_info import ModelInfo
+    from ..client import Preview, Result
 
 
 def generate(
@@ -24,41 +26,61 @@ def generate(
     ] = None,
     model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help=MODEL_HELP)] = None,
     in_process: InProcess = False,
+    detach: Annotated[bool, typer.Option("--detach", help="Submit a job to --server, and print its id.")] = False,
     as_json: Json = False,
 ) -> None:
     """Make a picture or a video, with a running server or with workers started for the purpose."""
-    from ..client import Client
     from ..client.exchange import build_request
-    from ..client.result import format_for, numbered
+    from ..client.result import format_for
 
-    options = request_flags.options()
+    options, source = request_flags.options(), ModelSource(model, model_flags, server_flags, in_process)
     if output:
         options["format"] = format_for(output)
     request = build_request(prompt, options)
-    _check_writable(numbered(output or Path("out.png"), min(max(request.count, 1), 2))[0])
+    if detach and not source.is_remote:
+        raise ValueError("--detach needs --server: a model that the command loads ends with the command")
+    if not detach:
+        check_writable(output, request.count)
 
     def check(info: "ModelInfo") -> None:
         from ..api.request import resolve
 
         resolve(request, info)
 
-    with (
-        ModelSource(model, model_flags, server_flags, in_process).connect(check) as server,
-        Client(server.address, server.token, server.tls_ca) as client,
-    ):
+    with source.connect(check) as server, server.client() as client:
+        if detach:
+            id = client.submit(prompt, **options).id
+            print(json.dumps({"id": id}) if as_json else id)
+            return
         with progress_bars(request.count) as show:
-            result = client.generate(prompt, on_progress=show, **options)
-        paths = result.save(output or f"out.{result.outputs[0].format}")
-        workers = workers_json(client.info()) if as_json else []
+            on_preview = partial(_save_preview, (output or Path("out")).with_suffix(".preview.jpg"))
+            result = client.generate(prompt, on_progress=show, on_preview=on_preview, **options)
+        report = save_result(result, output)
+        if as_json:
+            print(json.dumps(report | {"workers": workers_json(client.info())}))
+
+
+def save_result(result: "Result", output: Path | None) -> dict[str, Any]:
+    """Writes the files, and gives what --json prints of them."""
+    paths = result.save(output or f"out.{result.outputs[0].format}")
     for path, one in zip(paths, result.outputs, strict=True):
         say(f"Wrote {path} (seed {one.seed}, {one.timings['total']:.2f} s)")
-    if as_json:
-        outputs = list(map(str, paths))
-        print(json.dumps({"seed": result.seed, "outputs": outputs, "timings": result.timings, "workers": workers}))
+    return {"seed": result.seed, "outputs": list(map(str, paths)), "timings": result.timings}
 
 
-def _check_writable(path: Path) -> None:
+def _save_preview(path: Path, preview: "Preview") -> None:
+    from ..api.files import whole_file
+
+    with whole_file(path) as unfinished:
+        unfinished.write_bytes(preview.data)
+    say(f"Wrote {path} (step {preview.step} of {preview.steps})")
+
+
+def check_writable(output: Path | None, count: int) -> None:
     """Before the work is done, not after."""
+    from ..client.result import numbered
+
+    path = numbered(output or Path("out.png"), min(max(count, 1), 2))[0]
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if path.is_dir():
         raise ValueError(f"cannot write {path}: it is a folder")

@@ -16,8 +16,8 @@ from .display import say
 from .flags import flatten, with_parameters
 from .signals import Terminated, raise_on_termination
 
-# Each is a function in the module of the same name.
-COMMANDS = ("generate", "serve", "status", "doctor", "batch", "quantize", "compare", "inspect")
+# Each is a function in the module of the same name, or that module's SUBCOMMANDS.
+COMMANDS = ("generate", "serve", "status", "job", "doctor", "batch", "quantize", "compare", "inspect")
 BAD_INPUT, FAILED, INTERRUPTED, TERMINATED = 2, 1, 130, 143
 
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show logs, and a traceback on failure.")]
@@ -31,10 +31,17 @@ class Commands(TyperGroup):
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         for name in [cmd_name] if cmd_name in COMMANDS else COMMANDS:  # a mistyped name is compared with them all
-            single = typer.Typer(add_completion=False, rich_markup_mode=None)
-            single.command()(_guarded(flatten(getattr(importlib.import_module(f".{name}", __package__), name))))
-            self.commands[name] = typer.main.get_command(single)
+            self.commands[name] = _build(name)
         return self.commands.get(cmd_name)
+
+
+def _build(name: str) -> Any:
+    module = importlib.import_module(f".{name}", __package__)
+    about = getattr(module, "HELP", None)
+    single = typer.Typer(name=name, help=about, no_args_is_help=True, add_completion=False, rich_markup_mode=None)
+    for command, function in (module.SUBCOMMANDS if about else {name: getattr(module, name)}).items():
+        single.command(command)(_guarded(flatten(function)))
+    return typer.main.get_command(single)
 
 
 app = typer.Typer(
@@ -95,7 +102,7 @@ def _is_bad_input(error: Exception) -> bool:
     from ..client import RequestError
 
     if isinstance(error, RequestError):
-        return error.code().name in ("INVALID_ARGUMENT", "UNAUTHENTICATED")
+        return error.code().name in ("INVALID_ARGUMENT", "UNAUTHENTICATED", "NOT_FOUND")
     return isinstance(error, ValueError)
 
 

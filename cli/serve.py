@@ -17,11 +17,12 @@ def serve(
 ) -> None:
     """Serve a model over gRPC. SIGTERM finishes the accepted requests first; Ctrl-C stops at once."""
     from ..gateway.credentials import Credentials
-    from ..gateway.server import check_ports
+    from ..gateway.server import check_ports, check_state_dir
 
     config = model_flags.to_config(model=model, **listen_flags.values)
     credentials = Credentials.read(config)
     check_ports(config)
+    check_state_dir(config)
     logger = logging.getLogger("quadtone")
     logger.setLevel(min(logger.level, logging.INFO))
 

@@ -11,16 +11,14 @@ if TYPE_CHECKING:
 
 def status(server_flags: ServerFlags, as_json: Json = False) -> None:
     """Show what a server has loaded, and whether it is ready."""
-    from ..client import Client
-
-    server = named_server(server_flags)
-    with Client(server.address, server.token, server.tls_ca) as client:
+    with named_server(server_flags).client() as client:
         info = client.info()
     defaults = {field.name: value for field, value in info.defaults.ListFields()}
     if not as_json:
         _print(info, defaults)
         return
-    plain = {name: getattr(info, name) for name in ("ready", "model", "family", "queued", "running", "version")}
+    names = "ready", "draining", "model", "family", "queued", "running", "jobs", "version"
+    plain = {name: getattr(info, name) for name in names}
     lists = {"loras": list(info.loras), "notices": list(info.notices), "workers": workers_json(info)}
     print(json.dumps(plain | {"defaults": defaults, "restarts": dict(info.restarts)} | lists))
 
@@ -31,10 +29,11 @@ def _print(info: "InfoResponse", defaults: dict[str, object]) -> None:
     from rich.table import Table
 
     console = Console(highlight=False, markup=False)
-    state = "ready" if info.ready else "not ready"
+    state = "ready" if info.ready else "draining" if info.draining else "not ready"
     console.print(f"{info.model} ({info.family}): {state}, {info.running} running, {info.queued} queued")
     lines = {
         "Defaults": [f"{name} {value}" for name, value in defaults.items()],
+        "Jobs": [f"{info.jobs} queued or running"] if info.jobs else [],
         "LoRAs": list(info.loras),
         "Restarts": [f"{part} {count}" for part, count in sorted(info.restarts.items())],
         "Now": list(info.notices),

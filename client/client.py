@@ -1,16 +1,21 @@
 import asyncio
 import os
+import secrets
+import ssl
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import grpc
 
 from ..protos.transport import CHANNEL_OPTIONS, bearer, read_token
-from ..protos.v1.api_pb2 import InfoRequest, InfoResponse
+from ..protos.v1 import api_pb2 as pb
 from ..protos.v1.api_pb2_grpc import QuadtoneServiceStub
 from ..protos.wire import WireError
-from .exchange import Collector, OnProgress, Peer, Retry, build_request
+from .exchange import Collector, OnPreview, OnProgress, Peer, Retry, build_request
+from .jobs import AsyncJob, Job
 from .result import Result
 
 LOCAL = ("127.", "localhost:", "[::1]:")
@@ -19,16 +24,43 @@ LOCAL = ("127.", "localhost:", "[::1]:")
 class _Connection:
     _grpc: Any
 
-    def __init__(self, address: str, token: str | None = None, tls_ca: str | os.PathLike[str] | None = None) -> None:
-        """`token` defaults to QUADTONE_TOKEN. `tls_ca` is a PEM file to trust, and turns TLS on."""
-        self._peer, self._metadata = Peer(address), bearer(token or read_token(None))
-        options = [*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not address.startswith(LOCAL)))]
-        if tls_ca is None:
-            self._channel = self._grpc.insecure_channel(address, options)
-        else:
-            trusted = grpc.ssl_channel_credentials(Path(tls_ca).read_bytes())
+    def __init__(
+        self,
+        address: str,
+        token: str | None = None,
+        tls_ca: str | os.PathLike[str] | None = None,
+        *,
+        tls: bool = False,
+        tls_server_name: str | None = None,
+    ) -> None:
+        """`token` defaults to QUADTONE_TOKEN. Any of the last three turns TLS on.
+
+        `tls_ca` is a PEM file to trust in place of the system's. `tls_server_name` is the name that the server's
+        certificate must have, where that is not the one in `address`.
+        """
+        self._retry, self._metadata = partial(Retry, Peer(address)), bearer(token or read_token(None))
+        options: list[tuple[str, Any]] = [
+            *CHANNEL_OPTIONS,
+            ("grpc.enable_http_proxy", int(not address.startswith(LOCAL))),
+        ]
+        if tls_server_name:
+            options.append(("grpc.ssl_target_name_override", tls_server_name))
+        if tls or tls_ca or tls_server_name:
+            roots = tls_ca or ssl.get_default_verify_paths().cafile  # where the system has no file, gRPC has its own
+            trusted = grpc.ssl_channel_credentials(Path(roots).read_bytes() if roots else None)
             self._channel = self._grpc.secure_channel(address, trusted, options)
+        else:
+            self._channel = self._grpc.insecure_channel(address, options)
         self._stub = QuadtoneServiceStub(self._channel)
+
+    def _call(self, method: str, request: Any, retry: Retry) -> Any:
+        return getattr(self._stub, method)(request, metadata=self._metadata, timeout=retry.remaining)
+
+
+def _submission(prompt: str, idempotency_key: str | None, options: dict[str, Any]) -> pb.SubmitJobRequest:
+    """It always has a key, so that our own retries make no second job."""
+    key = idempotency_key or secrets.token_hex(16)
+    return pb.SubmitJobRequest(request=build_request(prompt, options), idempotency_key=key)
 
 
 class Client(_Connection):
@@ -37,32 +69,33 @@ class Client(_Connection):
     _grpc = grpc
 
     def generate(
-        self, prompt: str, *, on_progress: OnProgress | None = None, timeout: float | None = None, **options: Any
+        self,
+        prompt: str,
+        *,
+        on_progress: OnProgress | None = None,
+        on_preview: OnPreview | None = None,
+        timeout: float | None = None,
+        **options: Any,
     ) -> Result:
         """`options` are the fields of GenerateRequest. Pictures may be given as paths."""
-        request, retry = build_request(prompt, options), Retry(self._peer, timeout)
-        while True:
-            call = self._stub.Generate(request, metadata=self._metadata, timeout=retry.remaining)
-            collector = Collector(on_progress)
-            try:
-                for response in call:
-                    retry.heard()
-                    collector.take(response)
-                return collector.result()
-            except (grpc.RpcError, WireError) as error:
-                time.sleep(retry.pause_after(error))
-            finally:
-                call.cancel()  # after Ctrl-C, this is what stops the workers
+        collector = partial(Collector, on_progress, on_preview)
+        return self._stream("Generate", build_request(prompt, options), self._retry(timeout), collector)
 
-    def info(self, timeout: float | None = 30) -> InfoResponse:
-        retry = Retry(self._peer, timeout)
-        while True:
-            try:
-                response = self._stub.Info(InfoRequest(), metadata=self._metadata, timeout=retry.remaining)
-                retry.heard()
-                return response
-            except grpc.RpcError as error:
-                time.sleep(retry.pause_after(error))
+    def info(self, timeout: float | None = 30) -> pb.InfoResponse:
+        return self._unary("Info", pb.InfoRequest(), timeout)
+
+    def submit(
+        self, prompt: str, *, idempotency_key: str | None = None, timeout: float | None = None, **options: Any
+    ) -> Job:
+        """Returns once the server has stored the job. The same request with the same key gives the same job."""
+        return self.job(self._unary("SubmitJob", _submission(prompt, idempotency_key, options), timeout).job.id)
+
+    def job(self, id: str) -> Job:
+        return Job(id, self._unary, self._stream, self._retry)
+
+    def jobs(self, limit: int = 100, after: str = "", timeout: float | None = 30) -> list[pb.Job]:
+        """The statuses of this key's jobs, newest first. `after` is the last id of the previous page."""
+        return list(self._unary("ListJobs", pb.ListJobsRequest(limit=limit, after=after), timeout).jobs)
 
     def close(self) -> None:
         self._channel.close()
@@ -73,6 +106,29 @@ class Client(_Connection):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _unary(self, method: str, request: Any, timeout: float | None) -> Any:
+        retry = self._retry(timeout)
+        while True:
+            try:
+                response = self._call(method, request, retry)
+                retry.heard()
+                return response
+            except grpc.RpcError as error:
+                time.sleep(retry.pause_after(error))
+
+    def _stream(self, method: str, request: Any, retry: Retry, collect: Callable[[], Collector]) -> Result:
+        while True:
+            call, collector = self._call(method, request, retry), collect()
+            try:
+                for response in call:
+                    retry.heard()
+                    collector.take(response)
+                return collector.result()
+            except (grpc.RpcError, WireError) as error:
+                time.sleep(retry.pause_after(error))
+            finally:
+                call.cancel()  # after Ctrl-C, this is what stops the workers
+
 
 class AsyncClient(_Connection):
     """`Client` for asyncio. Cancelling a task cancels its request."""
@@ -80,31 +136,30 @@ class AsyncClient(_Connection):
     _grpc = grpc.aio
 
     async def generate(
-        self, prompt: str, *, on_progress: OnProgress | None = None, timeout: float | None = None, **options: Any
+        self,
+        prompt: str,
+        *,
+        on_progress: OnProgress | None = None,
+        on_preview: OnPreview | None = None,
+        timeout: float | None = None,
+        **options: Any,
     ) -> Result:
-        request, retry = build_request(prompt, options), Retry(self._peer, timeout)
-        while True:
-            call = self._stub.Generate(request, metadata=self._metadata, timeout=retry.remaining)
-            collector = Collector(on_progress)
-            try:
-                async for response in call:
-                    retry.heard()
-                    collector.take(response)
-                return collector.result()
-            except (grpc.RpcError, WireError) as error:
-                await asyncio.sleep(retry.pause_after(error))
-            finally:
-                call.cancel()
+        collector = partial(Collector, on_progress, on_preview)
+        return await self._stream("Generate", build_request(prompt, options), self._retry(timeout), collector)
 
-    async def info(self, timeout: float | None = 30) -> InfoResponse:
-        retry = Retry(self._peer, timeout)
-        while True:
-            try:
-                response = await self._stub.Info(InfoRequest(), metadata=self._metadata, timeout=retry.remaining)
-                retry.heard()
-                return response
-            except grpc.RpcError as error:
-                await asyncio.sleep(retry.pause_after(error))
+    async def info(self, timeout: float | None = 30) -> pb.InfoResponse:
+        return await self._unary("Info", pb.InfoRequest(), timeout)
+
+    async def submit(
+        self, prompt: str, *, idempotency_key: str | None = None, timeout: float | None = None, **options: Any
+    ) -> AsyncJob:
+        return self.job((await self._unary("SubmitJob", _submission(prompt, idempotency_key, options), timeout)).job.id)
+
+    def job(self, id: str) -> AsyncJob:
+        return AsyncJob(id, self._unary, self._stream, self._retry)
+
+    async def jobs(self, limit: int = 100, after: str = "", timeout: float | None = 30) -> list[pb.Job]:
+        return list((await self._unary("ListJobs", pb.ListJobsRequest(limit=limit, after=after), timeout)).jobs)
 
     async def close(self) -> None:
         await self._channel.close()
@@ -114,3 +169,26 @@ class AsyncClient(_Connection):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _unary(self, method: str, request: Any, timeout: float | None) -> Any:
+        retry = self._retry(timeout)
+        while True:
+            try:
+                response = await self._call(method, request, retry)
+                retry.heard()
+                return response
+            except grpc.RpcError as error:
+                await asyncio.sleep(retry.pause_after(error))
+
+    async def _stream(self, method: str, request: Any, retry: Retry, collect: Callable[[], Collector]) -> Result:
+        while True:
+            call, collector = self._call(method, request, retry), collect()
+            try:
+                async for response in call:
+                    retry.heard()
+                    collector.take(response)
+                return collector.result()
+            except (grpc.RpcError, WireError) as error:
+                await asyncio.sleep(retry.pause_after(error))
+            finally:
+                call.cancel()

@@ -1,9 +1,10 @@
 """What the blocking and the asyncio client share: building a request, reading its stream, and when to try again."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from .result import Output, Result
 FIRST_CONTACT_PATIENCE = 5.0  # a server that has never answered is probably a wrong address
 PATIENCE = 120.0  # one that has is probably being replaced
 PAUSE = 0.25
+FOR_EVER = 1e8  # seconds. gRPC takes a deadline much later than this for one that has passed
+TOO_LARGE_FOR_PROXY = "status: 413"  # in gRPC's words for a reply that is HTTP's
 MOST_RESTARTS = 10  # of a stream that had begun: the request itself may be what breaks it
 
 
@@ -45,6 +48,8 @@ class Progress:
     queue_position: int
     step: int
     steps: int
+    request_id: str = ""  # as in the server's log
+    seconds_left: float | None = None  # an estimate, from the first step on
 
     def __str__(self) -> str:
         if self.stage == "queued":
@@ -52,7 +57,16 @@ class Progress:
         return f"{self.stage} {self.step}/{self.steps}" if self.steps else self.stage
 
 
+@dataclass(frozen=True)
+class Preview:
+    index: int  # of the output
+    step: int
+    steps: int
+    data: bytes = field(repr=False)  # a small JPEG file
+
+
 OnProgress = Callable[[Progress], object]
+OnPreview = Callable[[Preview], object]
 
 
 def build_request(prompt: str, options: Mapping[str, Any]) -> api_pb2.GenerateRequest:
@@ -72,7 +86,7 @@ def build_request(prompt: str, options: Mapping[str, Any]) -> api_pb2.GenerateRe
             raise ValueError(f"{name} cannot be {value!r:.60}: {error}") from None
     if request.ByteSize() > MAX_REQUEST_BYTES:  # gRPC would refuse it without saying what is too large
         sizes = {name: sum(map(len, files)) for name, files in given_pictures(request).items()}
-        sizes |= {field.name: len(value) for field, value in request.ListFields() if isinstance(value, str)}
+        sizes |= {one.name: len(value) for one, value in request.ListFields() if isinstance(value, str)}
         name = max(sizes, key=sizes.__getitem__)
         raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, f"{name} is too large, at {sizes[name]} bytes")
     return request
@@ -86,17 +100,24 @@ def _read(name: str, picture: Any) -> Any:
 
 
 class Collector:
-    """Gathers one Generate stream."""
+    """Gathers one stream of Generate, WatchJob or FetchJob."""
 
-    def __init__(self, on_progress: OnProgress | None) -> None:
-        self._on_progress = on_progress
+    def __init__(self, on_progress: OnProgress | None = None, on_preview: OnPreview | None = None) -> None:
+        self._on_progress, self._on_preview = on_progress, on_preview
         self._outputs: list[tuple[api_pb2.Output, Assembler]] = []
 
-    def take(self, response: api_pb2.GenerateResponse) -> None:
+    def take(self, response: Any) -> None:
         match response.WhichOneof("event"):
             case "progress" if self._on_progress:
                 event = response.progress
-                self._on_progress(Progress(event.index, event.stage, event.queue_position, event.step, event.steps))
+                left = event.seconds_left if event.HasField("seconds_left") else None
+                place = event.index, event.stage, event.queue_position, event.step, event.steps
+                self._on_progress(Progress(*place, event.request_id, left))
+            case "preview" if self._on_preview:
+                event = response.preview
+                self._on_preview(Preview(event.index, event.step, event.steps, event.data))
+            case "job" if response.job.error_code:
+                raise RequestError(grpc.StatusCode[response.job.error_code], response.job.error)
             case "output":
                 self._outputs.append((response.output, Assembler(response.output.size, response.output.crc32)))
             case "chunk":
@@ -123,8 +144,10 @@ class Retry:
     """UNAVAILABLE is tried again, within the call's own deadline. Anything else is raised as a RequestError."""
 
     def __init__(self, peer: Peer, timeout: float | None) -> None:
+        if timeout is not None and math.isnan(timeout):
+            raise ValueError("timeout is not a number")
         self._peer = peer
-        self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._deadline = None if timeout is None or timeout > FOR_EVER else time.monotonic() + timeout
         self._failing_since: float | None = None
         self._restarts = 0
 
@@ -139,6 +162,10 @@ class Retry:
         if isinstance(error, WireError):
             raise RequestError(grpc.StatusCode.DATA_LOSS, f"the result was damaged on the way: {error}") from None
         code, details = error.code(), error.details() or ""
+        if code == grpc.StatusCode.UNKNOWN and TOO_LARGE_FOR_PROXY in details:
+            cure = "Raise its limit (in nginx, client_max_body_size), or send smaller pictures"
+            message = f"a proxy before {self._peer.address} refused the request as too large. {cure}"
+            raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, message) from None
         if code != grpc.StatusCode.UNAVAILABLE:
             raise RequestError(code, details or code.name) from None
         if self._failing_since is None:

@@ -7,9 +7,15 @@ from pathlib import Path
 
 from ..api.files import whole_file
 
-# The format to ask the server for, by file extension. A PNG is lossless, so the client makes the rest from it.
-FORMATS = {".png": "png", ".jpg": "png", ".jpeg": "png", ".webp": "png", ".mp4": "mp4", ".safetensors": "safetensors"}
-EXIF_DESCRIPTION = 0x010E
+# The format to ask the server for, by file extension.
+FORMATS = {
+    ".png": "png",
+    ".jpg": "jpeg",
+    ".jpeg": "jpeg",
+    ".webp": "webp",
+    ".mp4": "mp4",
+    ".safetensors": "safetensors",
+}
 
 
 def format_for(path: Path) -> str:
@@ -39,25 +45,23 @@ class Output:
         return path
 
     def _convert(self, path: Path) -> bytes:
-        wanted, extension = format_for(path), path.suffix.lower()
-        if extension == f".{self.format}":
+        """A PNG is lossless, so the other kinds of picture can be made from it."""
+        if (wanted := format_for(path)) == self.format:
             return self.data
         if self.format != "png" or wanted == "mp4":
             raise ValueError(f"cannot write {path} from a {self.format} result; generate it with format='{wanted}'")
         from PIL import Image
 
-        picture, file = Image.open(io.BytesIO(self.data)), io.BytesIO()
+        from ..api.picture_files import picture_file
+
+        picture = Image.open(io.BytesIO(self.data))
         notes = picture.info.get("quadtone", "")
         if wanted == "safetensors":
             import numpy
             from safetensors.numpy import save
 
             return save({"frames": numpy.asarray(picture)[None]}, {"quadtone": notes})
-        exif = Image.Exif()
-        if len(notes) < 60_000:  # all that a JPEG segment holds
-            exif[EXIF_DESCRIPTION] = notes
-        picture.save(file, "WEBP" if extension == ".webp" else "JPEG", quality=95, exif=exif)
-        return file.getvalue()
+        return picture_file(picture, wanted, notes)
 
 
 @dataclass(frozen=True)

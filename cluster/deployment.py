@@ -2,12 +2,14 @@
 
 import logging
 import secrets
+import tempfile
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 import ray
@@ -58,6 +60,10 @@ class Deployment:
         return address(self.config.host, self.port)
 
     def __enter__(self) -> Self:
+        # With no state_dir, jobs are kept in a folder of this process's, so that they outlive the gateway.
+        self._scratch = tempfile.TemporaryDirectory(
+            dir=ray.get_runtime_context().get_temp_dir(), ignore_cleanup_errors=True
+        )
         self._thread.start()
         return self
 
@@ -66,6 +72,7 @@ class Deployment:
         self._thread.join(2)
         for actor in filter(None, (self.gateway, self.controller)):
             ray.kill(actor)
+        self._scratch.cleanup()
         for index in range(len(self.blueprint.layout.groups)):
             with suppress(ValueError):  # it was never made
                 ray.util.remove_placement_group(ray.util.get_placement_group(self.blueprint.group_name(index)))
@@ -131,8 +138,11 @@ class Deployment:
 
     def _start_gateway(self) -> None:
         blueprint, deadline = self.blueprint, time.monotonic() + PORT_TIMEOUT
+        config = self.config.model_copy(
+            update={"state_dir": Path(self.config.state_dir or self._scratch.name).absolute()}
+        )
         self.gateway = _spawn(
-            GatewayServer, self.config, self.model, self.credentials, blueprint.secret, blueprint.log_level
+            GatewayServer, config, self.model, self.credentials, blueprint.secret, blueprint.log_level
         )
         while True:
             try:

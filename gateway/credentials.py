@@ -1,11 +1,19 @@
-"""The secrets that a server starts with."""
+"""The secrets that a server starts with, and who a caller is."""
 
 import ssl
 from dataclasses import dataclass, field
 from typing import Self
 
 from ..api.config import Config, ConfigError
-from ..protos.transport import is_loopback, read_token
+from ..api.errors import Unauthenticated
+from ..protos.transport import WRONG_TOKEN, bears, is_loopback, read_token
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Whom a transport has authenticated. Jobs are stored under the name."""
+
+    name: str = "default"  # of the single token's holder, and of everyone where there is no token
 
 
 @dataclass(frozen=True)
@@ -14,6 +22,15 @@ class Credentials:
 
     token: str | None = field(default=None, repr=False)
     tls: tuple[bytes, bytes] | None = field(default=None, repr=False)  # the key and the certificate chain
+
+    def identify(self, authorization: str) -> Caller | None:
+        """From the header of that name."""
+        return Caller() if self.token is None or bears(self.token, authorization) else None
+
+    def authenticate(self, authorization: str) -> Caller:
+        if caller := self.identify(authorization):
+            return caller
+        raise Unauthenticated(WRONG_TOKEN)
 
     @classmethod
     def read(cls, config: Config) -> Self:

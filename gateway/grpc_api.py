@@ -1,55 +1,126 @@
 """The service over gRPC."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from grpc import StatusCode
+import grpc
+from google.protobuf.message import DecodeError, Message
 
-from ..api.errors import ClientStalled, GaveUp, ServiceError, StageFailed
-from ..api.events import Event, Finished
-from ..protos.v1.api_pb2 import GenerateRequest, GenerateResponse, InfoRequest, InfoResponse
-from ..protos.v1.api_pb2_grpc import QuadtoneServiceServicer
+from ..api.errors import ClientGone, ClientStalled, GaveUp, InvalidRequest, ServiceError, StageFailed
+from ..api.events import Finished
+from ..protos.v1 import api_pb2 as pb
 from ..protos.wire import chunks
+from .credentials import Caller, Credentials
+from .jobs.queue import Jobs
 from .service import Service
 
-LONGEST_MESSAGE = 1500  # an error travels in a header, which must be small
+SERVICE = pb.DESCRIPTOR.services_by_name["QuadtoneService"]
 
 
-class GrpcApi(QuadtoneServiceServicer):
-    """Turns events into messages, and errors into statuses."""
+@dataclass(frozen=True)
+class Call:
+    """One RPC: who made it, and the way back to them."""
 
-    def __init__(self, service: Service, send_timeout: float) -> None:
-        self._service, self._send_timeout = service, send_timeout
+    caller: Caller
+    context: Any
+    timeout: float
 
-    async def Info(self, request: InfoRequest, context: Any) -> InfoResponse:
-        return self._service.info()
-
-    async def Generate(self, request: GenerateRequest, context: Any) -> None:
+    async def send(self, message: Message) -> None:
         try:
-            async with self._service.generate(request) as events:
-                async for event in events:
-                    await self._send(event, context)
+            async with asyncio.timeout(self.timeout):
+                await self.context.write(message.SerializeToString())
+        except TimeoutError:
+            raise ClientStalled("the client stopped reading") from None
+        except grpc.aio.InternalError:
+            raise ClientGone("the client hung up") from None
+
+
+class GrpcApi:
+    """Turns events into messages, and errors into statuses. Each RPC is the method of the same name."""
+
+    def __init__(self, service: Service, jobs: Jobs, credentials: Credentials, send_timeout: float) -> None:
+        self._service, self._jobs, self._credentials, self._timeout = service, jobs, credentials, send_timeout
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        """Every RPC is taken as a stream, which looks the same on the wire. Then we choose when its request is read."""
+        methods = {
+            one.name: grpc.stream_stream_rpc_method_handler(partial(self._serve, one)) for one in SERVICE.methods
+        }
+        return grpc.method_handlers_generic_handler(SERVICE.full_name, methods)
+
+    async def Info(self, request: pb.InfoRequest, call: Call) -> None:
+        await call.send(self._jobs.info())
+
+    async def Generate(self, request: pb.GenerateRequest, call: Call) -> None:
+        async with self._service.generate(request, call.caller) as events:
+            async for event in events:
+                if isinstance(event, Finished):
+                    await call.send(pb.GenerateResponse(output=event.output))
+                    for chunk in chunks(event.data):
+                        await call.send(pb.GenerateResponse(chunk=chunk))
+                else:
+                    await call.send(pb.GenerateResponse(**_named(event)))
+
+    async def SubmitJob(self, request: pb.SubmitJobRequest, call: Call) -> None:
+        job = await self._jobs.submit(request.request, call.caller, request.idempotency_key)
+        await call.send(pb.SubmitJobResponse(job=job))
+
+    async def GetJob(self, request: pb.GetJobRequest, call: Call) -> None:
+        await call.send(pb.GetJobResponse(job=await self._jobs.get(request.id, call.caller)))
+
+    async def WatchJob(self, request: pb.WatchJobRequest, call: Call) -> None:
+        async with aclosing(self._jobs.watch(request.id, call.caller)) as events:
+            async for event in events:
+                await call.send(pb.WatchJobResponse(**_named(event)))
+
+    async def FetchJob(self, request: pb.FetchJobRequest, call: Call) -> None:
+        job = await self._jobs.completed(request.id, call.caller)
+        for output in job.outputs:
+            await call.send(pb.FetchJobResponse(output=output))
+            async with aclosing(self._jobs.read(job, output)) as pieces:
+                async for chunk in pieces:
+                    await call.send(pb.FetchJobResponse(chunk=chunk))
+
+    async def CancelJob(self, request: pb.CancelJobRequest, call: Call) -> None:
+        await call.send(pb.CancelJobResponse(job=await self._jobs.cancel(request.id, call.caller)))
+
+    async def ListJobs(self, request: pb.ListJobsRequest, call: Call) -> None:
+        limit = request.limit if request.HasField("limit") else None
+        jobs, has_more = await self._jobs.page(call.caller, limit, request.after)
+        await call.send(pb.ListJobsResponse(jobs=jobs, has_more=has_more))
+
+    async def _serve(self, method: Any, _: AsyncIterator[bytes], context: Any) -> None:
+        try:
+            caller = self._credentials.authenticate(dict(context.invocation_metadata()).get("authorization", ""))
+            request, size = await self._read(getattr(pb, method.input_type.name), context)
+            with self._service.uploads.hold(size):
+                await getattr(self, method.name)(request, Call(caller, context, self._timeout))
+            return
+        except ClientGone:
+            return
         except ServiceError as error:
-            await _abort(error, context)
+            in_log = f" (request {error.request_id})" if isinstance(error, StageFailed | GaveUp) else ""
+            # Not `abort`: its exception would keep this frame, and the upload in it, until a garbage collection.
+            context.set_code(grpc.StatusCode[error.code])
+            context.set_details(f"{error}{in_log}")
 
-    async def _send(self, event: Event, context: Any) -> None:
-        for message in _messages(event):
-            try:
-                async with asyncio.timeout(self._send_timeout):
-                    await context.write(message)
-            except TimeoutError:
-                raise ClientStalled("the client stopped reading") from None
+    async def _read(self, kind: type[Message], context: Any) -> tuple[Message, int]:
+        try:
+            async with asyncio.timeout(self._timeout):
+                data = await self._service.uploads.receive(context.read)
+            if data is grpc.aio.EOF:
+                raise InvalidRequest("no request arrived")
+            return kind.FromString(data), len(data)
+        except TimeoutError:
+            raise ClientStalled("the client stopped sending") from None
+        except DecodeError:
+            raise InvalidRequest(f"the message is not a {kind.DESCRIPTOR.name}") from None
 
 
-def _messages(event: Event) -> Iterator[GenerateResponse]:
-    if isinstance(event, Finished):
-        yield GenerateResponse(output=event.output)
-        yield from (GenerateResponse(chunk=chunk) for chunk in chunks(event.data))
-    else:
-        yield GenerateResponse(progress=event)
-
-
-async def _abort(error: ServiceError, context: Any) -> None:
-    in_log = f" (request {error.request_id})" if isinstance(error, StageFailed | GaveUp) else ""
-    await context.abort(StatusCode[error.code], str(error)[:LONGEST_MESSAGE] + in_log)
+def _named(event: Message) -> dict[str, Any]:
+    """An event's field in a response is named after its message."""
+    return {event.DESCRIPTOR.name.lower(): event}

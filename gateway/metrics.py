@@ -25,6 +25,7 @@ class Metrics(Collector):
         self.ready = Gauge("ready", "1 when every stage has a replica that is warmed up", **ours)
         self.queue_depth = Gauge("queue_depth", "Outputs waiting to enter the pipeline", **ours)
         self.running = Gauge("running", "Outputs in the pipeline", **ours)
+        self.jobs = Gauge("jobs", "Jobs that have not ended", **ours)
         self.requests = Counter("requests", "Requests that have ended", ["code"], **ours)
         self.latency = Histogram(
             "stage_seconds", "Time in a stage, for each output", ["stage"], buckets=BUCKETS, **ours

@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 import grpc
 
 from ..api.errors import GaveUp, ResultLost, ServiceError, Unavailable, error_named
-from ..api.options import STAGES
-from ..protos.internal.stage_pb2 import RunRequest
+from ..api.options import PREVIEW, STAGES
+from ..api.request import pictures_of, single
+from ..protos.internal.stage_pb2 import RunRequest, RunResponse
 from ..protos.link import StageLink
-from ..protos.v1.api_pb2 import GenerateRequest, Progress
+from ..protos.v1.api_pb2 import GenerateRequest, Preview, Progress
 from ..protos.wire import WireError
 from .metrics import Metrics
 from .pool import Pool
@@ -32,9 +33,21 @@ class OutputTask:
 
     name: str
     request: GenerateRequest
-    report: Callable[[Progress], None] = lambda progress: None
+    report: Callable[[Progress | Preview], None] = lambda event: None
+    # The caller's message, for its pictures. All outputs share it.
+    upload: GenerateRequest = field(default_factory=GenerateRequest)
     timings: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     workers_lost: int = 0
+    previews: list[asyncio.Task[None]] = field(default_factory=list)
+    previewed_step: int = 0
+
+    def message(self, key: str, source: "Held | None") -> RunRequest:
+        message = RunRequest(
+            key=key, request=self.request.SerializeToString() + pictures_of(self.upload).SerializeToString()
+        )
+        if source:
+            message.source_address, message.source_key = source.link.address, source.key
+        return message
 
 
 @dataclass(frozen=True)
@@ -125,11 +138,15 @@ class Router:
                 source, held = held, await self._stage(task, stage, pool, held)
                 if source:
                     source.call.cancel()
+                if task.previews:
+                    await asyncio.wait(task.previews)
             assert held is not None
             return await held.link.fetch(held.key)
         except (ConnectionError, WireError) as error:
             raise ResultLost(f"the result could not be fetched: {error}") from None
         finally:
+            for preview in task.previews:
+                preview.cancel()
             if held:
                 held.call.cancel()
 
@@ -160,12 +177,9 @@ class Router:
                     pool.release(link)
 
     async def _attempt(self, task: OutputTask, stage: str, link: StageLink, source: Held | None) -> Held:
-        request = RunRequest(key=f"{task.name}/{secrets.token_hex(4)}", request=task.request.SerializeToString())
-        if source:
-            request.source_address, request.source_key = source.link.address, source.key
-        call, last_step = None, None
+        key, call, last_step = f"{task.name}/{secrets.token_hex(4)}", None, None
         try:
-            call = link.run(request)
+            call = link.run(task.message(key, source))
             while not (event := await link.next_event(call)).done:
                 if event.failure_kind:
                     raise error_named(event.failure_kind, event.failure)
@@ -175,7 +189,11 @@ class Router:
                     self._metrics.step_rate.set(1 / max(now - last_step, 1e-6))
                 last_step = now
                 task.report(Progress(stage=stage, step=event.step, steps=event.steps))
-            return Held(link, request.key, call)
+                if event.prediction_key and event.step > task.previewed_step:  # a second try repeats none
+                    preview = self._preview(task, Held(link, event.prediction_key, call), event, task.previews[-1:])
+                    task.previews.append(asyncio.create_task(preview))
+                    task.previewed_step = event.step
+            return Held(link, key, call)
         except BaseException as error:
             if call:
                 call.cancel()
@@ -184,3 +202,21 @@ class Router:
             # Only a worker that had begun this task can have been killed by it.
             task.workers_lost += last_step is not None
             raise Unavailable(str(error)) from None
+
+    async def _preview(self, task: OutputTask, source: Held, at: RunResponse, after: list[asyncio.Task[None]]) -> None:
+        """Has a decoder draw a prediction while the denoiser carries on. One that is lost is not tried again."""
+        await asyncio.gather(*after)
+        drawing = OutputTask(task.name, single(task.request, 0), upload=task.upload)
+        drawing.request.format, pool = PREVIEW, self._pools["decode"]
+        try:
+            link = await pool.acquire()
+            try:
+                held = await self._attempt(drawing, "decode", link, source)
+            finally:
+                pool.release(link)
+            try:
+                task.report(Preview(step=at.step, steps=at.steps, data=await link.fetch(held.key)))
+            finally:
+                held.call.cancel()
+        except (ServiceError, ConnectionError, WireError) as error:
+            log.warning("%s: no preview of step %d: %s", task.name, at.step, error)

@@ -1,8 +1,12 @@
 """The gateway's ports: TLS, the token, health, reflection and metrics."""
 
 import asyncio
+import logging
 import os
-from contextlib import suppress
+import tempfile
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -12,14 +16,19 @@ from ..api.config import Config, ConfigError
 from ..api.logs import configure_logs
 from ..api.model_info import ModelInfo
 from ..protos.transport import SERVER_OPTIONS, RequireToken, address, listen
-from ..protos.v1 import api_pb2, api_pb2_grpc
 from .credentials import Credentials
-from .grpc_api import GrpcApi
+from .grpc_api import SERVICE, GrpcApi
 from .http_server import HttpServer
+from .jobs.queue import Jobs
+from .jobs.store import JobStore
 from .service import Service
 from .topology import Readiness, Topology
 
-SERVICE = api_pb2.DESCRIPTOR.services_by_name["QuadtoneService"].full_name
+log = logging.getLogger(__name__)
+
+# A client that reaches a draining gateway is soon sent to connect again, which may take it to another.
+SHORT_CONNECTIONS = [("grpc.max_connection_age_ms", 1000)]
+REBIND_TRIES = 100
 
 
 def check_ports(config: Config) -> None:
@@ -31,6 +40,11 @@ def check_ports(config: Config) -> None:
             raise ConfigError(f"cannot listen on {address(config.host, port)}: {reason}") from None
 
 
+def check_state_dir(config: Config) -> None:
+    if config.state_dir:
+        JobStore(config.state_dir).close()
+
+
 class GatewayServer:
     """The service with its transports. On a cluster this is the gateway's actor."""
 
@@ -38,26 +52,23 @@ class GatewayServer:
         configure_logs(log_level)
         self._config, self._credentials = config, credentials
         self.service = Service(config, model, secret)
-        self._http_servers: list[HttpServer] = []
+        self._health = health.aio.HealthServicer()
 
     async def start(self, port: int) -> int:
-        config, credentials = self._config, self._credentials
-        guards = [RequireToken(credentials.token)] if credentials.token else []
-        self._server = server = grpc.aio.server(interceptors=guards, options=SERVER_OPTIONS)
-        self._health = health.aio.HealthServicer()
-        api_pb2_grpc.add_QuadtoneServiceServicer_to_server(GrpcApi(self.service, config.send_timeout), server)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        reflection.enable_server_reflection((SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
-        if credentials.tls:
-            port = server.add_secure_port(address(config.host, port), grpc.ssl_server_credentials([credentials.tls]))
-        else:
-            port = server.add_insecure_port(address(config.host, port))
-        if config.metrics_port:
-            app = self.service.metrics.app(lambda: self.service.ready)
-            self._http_servers.append(HttpServer(app, config.host, config.metrics_port))
-        await self._publish_health()
-        await server.start()
-        return port
+        """If it fails, it leaves nothing open, and may be called again."""
+        config, service = self._config, self.service
+        async with AsyncExitStack() as stack:
+            folder = config.state_dir or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="quadtone-")))
+            self.jobs = Jobs(service, await asyncio.to_thread(JobStore, folder), config)
+            stack.push_async_callback(self.jobs.close)
+            await self._publish_health()
+            self._grpc, self._port = await self._serve_grpc(port)
+            stack.push_async_callback(self._grpc.stop, 1)
+            if config.metrics_port:
+                app = service.metrics.app(lambda: service.ready)
+                stack.push_async_callback(HttpServer(app, config.host, config.metrics_port).stop)
+            self._open = stack.pop_all()
+        return self._port
 
     async def update(self, topology: Topology) -> Readiness:
         self.service.metrics.topology = topology
@@ -69,11 +80,42 @@ class GatewayServer:
         """Refuse new requests, and give those that were accepted time to finish."""
         self.service.draining = True
         await self._publish_health()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self.service.idle.wait(), timeout)
-        await asyncio.gather(self._server.stop(1), *(server.stop() for server in self._http_servers))
+        if timeout and not self.service.idle.is_set():
+            # gRPC sends GOAWAY only as it stops, which also closes its port. A second server takes the port over, so
+            # that health, `status` and jobs' results are still answered.
+            stopping = asyncio.create_task(self._grpc.stop(timeout))
+            await self._serve_while_draining()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.service.idle.wait(), timeout)
+            await self._open.aclose()
+            await stopping
+        await self._open.aclose()
+
+    async def _serve_while_draining(self) -> None:
+        for _ in range(REBIND_TRIES):
+            await asyncio.sleep(0.01)
+            with suppress(OSError, RuntimeError):  # the first server still has the port
+                listen(self._config.host, self._port).close()  # gRPC would log its own failure to bind
+                server, _ = await self._serve_grpc(self._port, SHORT_CONNECTIONS)
+                self._open.push_async_callback(server.stop, 1)
+                return
+        log.warning("the gRPC port could not be kept open for the drain")
+
+    async def _serve_grpc(self, port: int, options: Sequence[tuple[str, int]] = ()) -> tuple[grpc.aio.Server, int]:
+        config, credentials = self._config, self._credentials
+        api = GrpcApi(self.service, self.jobs, credentials, config.send_timeout)
+        guards = [RequireToken(credentials.identify)]
+        server = grpc.aio.server(handlers=[api.handler()], interceptors=guards, options=[*SERVER_OPTIONS, *options])
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        reflection.enable_server_reflection((SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
+        if credentials.tls:
+            port = server.add_secure_port(address(config.host, port), grpc.ssl_server_credentials([credentials.tls]))
+        else:
+            port = server.add_insecure_port(address(config.host, port))
+        await server.start()
+        return server, port
 
     async def _publish_health(self) -> None:
         status = health_pb2.HealthCheckResponse.ServingStatus
-        for service in ("", SERVICE):
+        for service in ("", SERVICE.full_name):
             await self._health.set(service, status.SERVING if self.service.ready else status.NOT_SERVING)

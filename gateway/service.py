@@ -4,38 +4,42 @@ import asyncio
 import logging
 import secrets
 import time
-from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from importlib.metadata import version
 
 from ..api.config import Config
 from ..api.errors import QueueFull, ServiceError, Unavailable
-from ..api.events import Event, Finished
 from ..api.model_info import ModelInfo
 from ..api.options import OPTIONS, STAGES
-from ..api.request import resolve, single
+from ..api.request import has_pictures, resolve, settings_of
 from ..protos.transport import QUEUE_FULL
-from ..protos.v1.api_pb2 import GenerateRequest, InfoResponse, Output, Progress
-from ..protos.wire import checksum
+from ..protos.v1.api_pb2 import GenerateRequest, InfoResponse
+from .admission import Uploads
+from .credentials import Caller
+from .generation import Generation, Pipeline
 from .metrics import Metrics
 from .pool import Pool
-from .router import OutputTask, Router
+from .router import Router
 
 log = logging.getLogger(__name__)
+
+MAX_UNREAD_BYTES = 1 << 30  # of finished outputs that their callers have yet to read
 
 
 class Service:
     """Checks and queues requests, and yields their events. It fails only with the errors of `api/errors.py`."""
 
     def __init__(self, config: Config, model: ModelInfo, secret: str) -> None:
-        self._config, self._model, self._version = config, model, version("quadtone")
+        self._config, self.model, self._version = config, model, version("quadtone")
         self.metrics = Metrics()
         self.router = Router(secret, config.max_tries, _warm_up_request(config, model), self.metrics)
         # Enough outputs to keep every replica busy, and no more: each may leave a result held between stages.
-        self._width = sum(stage.replicas for _, stage in config.stages.items()) + 1
-        self._slots = Pool(range(self._width))
-        self._requests, self.draining, self.idle = 0, False, asyncio.Event()
+        self.width = sum(stage.replicas for _, stage in config.stages.items()) + 1
+        self._slots = Pool(range(self.width))
+        self._pipeline, self._generations = Pipeline(self._slots, self.router), set[Generation]()
+        self.uploads = Uploads(config.max_upload_mib << 20)
+        self.draining, self.idle = False, asyncio.Event()
         self.idle.set()
         self.metrics.ready.set_function(lambda: self.ready)
         self.metrics.queue_depth.set_function(lambda: self._slots.waiting)
@@ -51,29 +55,42 @@ class Service:
         failures = [*(failure.message for failure in topology.failures.values()), self.router.readiness.failure]
         return InfoResponse(
             ready=self.ready,
-            model=self._model.name,
-            family=self._model.family,
-            defaults=GenerateRequest(**self._model.defaults, format=self._model.formats[0]),
+            model=self.model.name,
+            family=self.model.family,
+            defaults=GenerateRequest(**self.model.defaults, format=self.model.formats[0]),
             workers=sorted(workers, key=lambda worker: (STAGES.index(worker.stage), worker.replica, worker.rank)),
-            loras=self._model.loras,
+            loras=self.model.loras,
             queued=self._slots.waiting,
             running=self._slots.in_use,
             restarts=topology.restarts,
             notices=[*topology.notices, *filter(None, failures)],
             version=self._version,
-            options=[name for name in OPTIONS if name in self._model.fields],
-            schedulers=self._model.schedulers,
+            draining=self.draining,
+            options=[name for name in OPTIONS if name in self.model.fields],
+            schedulers=self.model.schedulers,
         )
 
     @asynccontextmanager
-    async def generate(self, request: GenerateRequest) -> AsyncIterator[AsyncIterator[Event]]:
-        """Entering admits the request, or raises. Leaving cancels what is left of it, and logs how it ended."""
-        name, code, detail, start = secrets.token_hex(6), "UNKNOWN", "", time.monotonic()
-        self._requests += 1
-        self.idle.clear()
+    async def generate(
+        self, request: GenerateRequest, caller: Caller, job: str | None = None, first: int = 0
+    ) -> AsyncIterator[Generation]:
+        """Entering admits the request, or raises. Leaving cancels what is left of it, and logs how it ended.
+
+        A job gives its id, and the first output that it still lacks. It has had its own queue, so this one takes it.
+        """
+        name, code, detail, start = job or secrets.token_hex(6), "UNKNOWN", "", time.monotonic()
+        generation = Generation(name, request, self._pipeline, first)
         try:
-            async with aclosing(self._events(name, await self._admit(name, request))) as events:
-                yield events
+            if job:
+                self.check_open()
+            else:
+                self.check_queue()
+            self._generations.add(generation)
+            self.idle.clear()
+            generation.request = await self.resolve(request)
+            self._admit(generation, caller)
+            async with aclosing(generation.events):
+                yield generation
             code = "OK"
         except ServiceError as error:
             code, detail, error.request_id = error.code, str(error), name
@@ -82,70 +99,39 @@ class Service:
             code = "CANCELLED"
             raise
         finally:
-            self._requests -= 1
-            if not self._requests:
+            self._generations.discard(generation)
+            if not self._generations:
                 self.idle.set()
             self.metrics.requests.labels(code).inc()
             log.info("%s: %s after %.2f s %s", name, code, time.monotonic() - start, detail)
 
-    async def _admit(self, name: str, request: GenerateRequest) -> GenerateRequest:
+    def check_open(self) -> None:
         if self.draining:
             raise Unavailable("the server is shutting down")
-        if self._requests > self._width + self._config.max_queue:
+
+    def check_queue(self) -> None:
+        """Raises if no request would be admitted now. One that waits only for its reader takes no place."""
+        self.check_open()
+        if sum(one.has_work for one in self._generations) >= self.width + self._config.max_queue:
             raise QueueFull(f"{QUEUE_FULL} ({self._config.max_queue}); try again later")
-        request = await asyncio.to_thread(resolve, request, self._model)
+        if sum(one.unread_bytes for one in self._generations) > MAX_UNREAD_BYTES:
+            raise QueueFull(f"{QUEUE_FULL} of results that their callers are not reading; try again later")
+
+    async def resolve(self, request: GenerateRequest) -> GenerateRequest:
+        """Checks a request, and gives its settings with every default and a seed."""
+
+        def check() -> GenerateRequest:
+            return settings_of(resolve(request, self.model))
+
+        return await self.uploads.decode(check) if has_pictures(request) else check()
+
+    def _admit(self, generation: Generation, caller: Caller) -> None:
         for obstacle in self.router.obstacles().values():
             raise obstacle
+        request = generation.request
         prompt = f", prompt {request.prompt!r}" if self._config.log_prompts else ""
-        size = f"{request.count} × {request.width}x{request.height}"
-        log.info("%s: %s, %d steps, seed %d%s", name, size, request.steps, request.seed, prompt)
-        return request
-
-    async def _events(self, name: str, request: GenerateRequest) -> AsyncGenerator[Event, None]:
-        """Each output runs as a task of its own, so a client that stops reading holds no slot and no replica."""
-        events: asyncio.Queue[Progress | None] = asyncio.Queue()
-        running: deque[asyncio.Task[Finished]] = deque()
-
-        try:
-            for index in range(request.count):
-                for ahead in range(index + len(running), min(index + self._width, request.count)):
-                    running.append(asyncio.create_task(self._produce(name, request, ahead, events.put_nowait)))
-                    running[-1].add_done_callback(lambda _: events.put_nowait(None))
-                while not (running[0].done() and events.empty()):
-                    if (progress := await events.get()) is not None:
-                        yield progress
-                yield running.popleft().result()
-        finally:
-            for task in running:
-                task.cancel()
-            await asyncio.gather(*running, return_exceptions=True)
-
-    async def _produce(
-        self, name: str, request: GenerateRequest, index: int, emit: Callable[[Progress], None]
-    ) -> Finished:
-        def report(progress: Progress) -> None:
-            progress.index = index
-            emit(progress)
-
-        start, task = time.monotonic(), OutputTask(f"{name}.{index}", single(request, index), report)
-        if not self.router.ready:
-            report(Progress(stage="queued", queue_position=self._slots.waiting + 1))
-        slot = await self._slots.acquire(lambda place: report(Progress(stage="queued", queue_position=place)))
-        try:
-            task.timings["queue"] = time.monotonic() - start
-            data = await self.router.run(task)
-        finally:
-            self._slots.release(slot)
-        output = Output(
-            index=index,
-            seed=task.request.seed,
-            format=request.format,
-            size=len(data),
-            crc32=checksum(data),
-            timings={**task.timings, "total": time.monotonic() - start},
-            request_id=name,
-        )
-        return Finished(output, data)
+        size = f"{request.count} × {request.width}x{request.height}, {request.steps} steps"
+        log.info("%s: %s, seed %d, key %s%s", generation.name, size, request.seed, caller.name, prompt)
 
 
 def _warm_up_request(config: Config, model: ModelInfo) -> GenerateRequest | None:

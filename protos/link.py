@@ -11,6 +11,8 @@ from .internal.stage_pb2_grpc import StageServiceStub
 from .transport import CHANNEL_OPTIONS, DIRECT, bearer
 from .wire import Assembler
 
+RUN = "/quadtone.internal.v1.StageService/Run"
+
 
 class StageLink:
     """Every way of losing the stage is a ConnectionError."""
@@ -19,10 +21,13 @@ class StageLink:
         self.address, self._metadata = address, bearer(secret)
         self._channel = grpc.aio.insecure_channel(address, [*CHANNEL_OPTIONS, *DIRECT])
         self._stub = StageServiceStub(self._channel)
+        # A call keeps its argument for as long as it is open. This one's is a list that sending empties, so that an
+        # upload is not kept again for each result that is held.
+        self._run = self._channel.unary_stream(RUN, list.pop, RunResponse.FromString)
 
     def run(self, request: RunRequest) -> grpc.aio.UnaryStreamCall:
         with _connection():
-            return self._stub.Run(request, metadata=self._metadata)
+            return self._run([request.SerializeToString()], metadata=self._metadata)
 
     async def next_event(self, call: grpc.aio.UnaryStreamCall) -> RunResponse:
         with _connection():

@@ -12,6 +12,7 @@ import grpc
 
 MAX_REQUEST_BYTES = 80 << 20  # two pictures at the upload limit, with room to spare
 QUEUE_FULL = "the queue is full"  # tells this RESOURCE_EXHAUSTED from running out of memory
+WRONG_TOKEN = "the bearer token is missing or wrong"
 
 # Pings notice a peer that is frozen or cut off, which closes no connection.
 _KEEPALIVE = [
@@ -66,20 +67,24 @@ def bearer(token: str | None) -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {token}"),) if token else ()
 
 
-class RequireToken(grpc.aio.ServerInterceptor):
-    """Refuses every call without the token, except health checks: probes cannot send one."""
+def bears(token: str, authorization: str) -> bool:
+    """Whether an authorization header has this token."""
+    scheme, _, given = authorization.partition(" ")
+    return scheme.lower() == "bearer" and hmac.compare_digest(given.encode(errors="replace"), token.encode())
 
-    def __init__(self, token: str) -> None:
-        self._expected = f"Bearer {token}".encode()
+
+class RequireToken(grpc.aio.ServerInterceptor):
+    """Refuses every call whose authorization header it does not accept, except health checks: probes send none."""
+
+    def __init__(self, accepts: Callable[[str], object]) -> None:
+        self._accepts = accepts
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
         given = dict(handler_call_details.invocation_metadata).get("authorization", "")
-        if hmac.compare_digest(given.encode(), self._expected) or handler_call_details.method.startswith(
-            "/grpc.health."
-        ):
+        if self._accepts(given) or handler_call_details.method.startswith("/grpc.health."):
             return await continuation(handler_call_details)
         return grpc.stream_stream_rpc_method_handler(_refuse)
 
 
 async def _refuse(requests: object, context: grpc.aio.ServicerContext) -> None:
-    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the bearer token is missing or wrong")
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_TOKEN)

@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from ...api.logs import one_line
 from ...api.options import PICTURES
 from ...api.text import CONTROL, NotText, read_text
 from ..exchange import build_request
@@ -30,7 +31,7 @@ SECOND_HEADER = "it is a second header, with other columns. Give the file one he
 
 class BadLine(ValueError):
     def __init__(self, line: int, cause: str) -> None:
-        super().__init__(f"line {line}: {cause}")
+        super().__init__(f"line {line}: {one_line(cause, 600)}")  # it may quote a cell
 
 
 class PromptFileError(ValueError):

@@ -17,18 +17,20 @@ class RunRequest(_message.Message):
     def __init__(self, key: _Optional[str] = ..., request: _Optional[bytes] = ..., source_address: _Optional[str] = ..., source_key: _Optional[str] = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ("step", "steps", "done", "failure_kind", "failure")
+    __slots__ = ("step", "steps", "done", "failure_kind", "failure", "prediction_key")
     STEP_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_KIND_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    PREDICTION_KEY_FIELD_NUMBER: _ClassVar[int]
     step: int
     steps: int
     done: bool
     failure_kind: str
     failure: str
-    def __init__(self, step: _Optional[int] = ..., steps: _Optional[int] = ..., done: _Optional[bool] = ..., failure_kind: _Optional[str] = ..., failure: _Optional[str] = ...) -> None: ...
+    prediction_key: str
+    def __init__(self, step: _Optional[int] = ..., steps: _Optional[int] = ..., done: _Optional[bool] = ..., failure_kind: _Optional[str] = ..., failure: _Optional[str] = ..., prediction_key: _Optional[str] = ...) -> None: ...
 
 class FetchRequest(_message.Message):
     __slots__ = ("key",)

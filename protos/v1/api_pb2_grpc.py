@@ -45,6 +45,36 @@ class QuadtoneServiceStub:
                 request_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.InfoRequest.SerializeToString,
                 response_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.InfoResponse.FromString,
                 _registered_method=True)
+        self.SubmitJob = channel.unary_unary(
+                '/quadtone.v1.QuadtoneService/SubmitJob',
+                request_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.SubmitJobRequest.SerializeToString,
+                response_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.SubmitJobResponse.FromString,
+                _registered_method=True)
+        self.GetJob = channel.unary_unary(
+                '/quadtone.v1.QuadtoneService/GetJob',
+                request_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.GetJobRequest.SerializeToString,
+                response_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.GetJobResponse.FromString,
+                _registered_method=True)
+        self.WatchJob = channel.unary_stream(
+                '/quadtone.v1.QuadtoneService/WatchJob',
+                request_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.WatchJobRequest.SerializeToString,
+                response_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.WatchJobResponse.FromString,
+                _registered_method=True)
+        self.FetchJob = channel.unary_stream(
+                '/quadtone.v1.QuadtoneService/FetchJob',
+                request_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.FetchJobRequest.SerializeToString,
+                response_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.FetchJobResponse.FromString,
+                _registered_method=True)
+        self.CancelJob = channel.unary_unary(
+                '/quadtone.v1.QuadtoneService/CancelJob',
+                request_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.CancelJobRequest.SerializeToString,
+                response_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.CancelJobResponse.FromString,
+                _registered_method=True)
+        self.ListJobs = channel.unary_unary(
+                '/quadtone.v1.QuadtoneService/ListJobs',
+                request_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.ListJobsRequest.SerializeToString,
+                response_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.ListJobsResponse.FromString,
+                _registered_method=True)
 
 
 class QuadtoneServiceServicer:
@@ -65,6 +95,47 @@ class QuadtoneServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SubmitJob(self, request, context):
+        """Accepts a request as a job, which runs whether or not its caller stays.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetJob(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchJob(self, request, context):
+        """Streams the job as it is, then its progress and previews, and the job again once it has ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FetchJob(self, request, context):
+        """Streams a completed job's outputs, as Generate does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelJob(self, request, context):
+        """A job that has ended stays as it is.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListJobs(self, request, context):
+        """The caller's jobs, newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_QuadtoneServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +148,36 @@ def add_QuadtoneServiceServicer_to_server(servicer, server):
                     servicer.Info,
                     request_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.InfoRequest.FromString,
                     response_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.InfoResponse.SerializeToString,
+            ),
+            'SubmitJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.SubmitJob,
+                    request_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.SubmitJobRequest.FromString,
+                    response_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.SubmitJobResponse.SerializeToString,
+            ),
+            'GetJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetJob,
+                    request_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.GetJobRequest.FromString,
+                    response_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.GetJobResponse.SerializeToString,
+            ),
+            'WatchJob': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchJob,
+                    request_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.WatchJobRequest.FromString,
+                    response_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.WatchJobResponse.SerializeToString,
+            ),
+            'FetchJob': grpc.unary_stream_rpc_method_handler(
+                    servicer.FetchJob,
+                    request_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.FetchJobRequest.FromString,
+                    response_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.FetchJobResponse.SerializeToString,
+            ),
+            'CancelJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelJob,
+                    request_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.CancelJobRequest.FromString,
+                    response_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.CancelJobResponse.SerializeToString,
+            ),
+            'ListJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListJobs,
+                    request_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.ListJobsRequest.FromString,
+                    response_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.ListJobsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +235,168 @@ class QuadtoneService:
             '/quadtone.v1.QuadtoneService/Info',
             quadtone_dot_protos_dot_v1_dot_api__pb2.InfoRequest.SerializeToString,
             quadtone_dot_protos_dot_v1_dot_api__pb2.InfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SubmitJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quadtone.v1.QuadtoneService/SubmitJob',
+            quadtone_dot_protos_dot_v1_dot_api__pb2.SubmitJobRequest.SerializeToString,
+            quadtone_dot_protos_dot_v1_dot_api__pb2.SubmitJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quadtone.v1.QuadtoneService/GetJob',
+            quadtone_dot_protos_dot_v1_dot_api__pb2.GetJobRequest.SerializeToString,
+            quadtone_dot_protos_dot_v1_dot_api__pb2.GetJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/quadtone.v1.QuadtoneService/WatchJob',
+            quadtone_dot_protos_dot_v1_dot_api__pb2.WatchJobRequest.SerializeToString,
+            quadtone_dot_protos_dot_v1_dot_api__pb2.WatchJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FetchJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/quadtone.v1.QuadtoneService/FetchJob',
+            quadtone_dot_protos_dot_v1_dot_api__pb2.FetchJobRequest.SerializeToString,
+            quadtone_dot_protos_dot_v1_dot_api__pb2.FetchJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quadtone.v1.QuadtoneService/CancelJob',
+            quadtone_dot_protos_dot_v1_dot_api__pb2.CancelJobRequest.SerializeToString,
+            quadtone_dot_protos_dot_v1_dot_api__pb2.CancelJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quadtone.v1.QuadtoneService/ListJobs',
+            quadtone_dot_protos_dot_v1_dot_api__pb2.ListJobsRequest.SerializeToString,
+            quadtone_dot_protos_dot_v1_dot_api__pb2.ListJobsResponse.FromString,
             options,
             channel_credentials,
             insecure,

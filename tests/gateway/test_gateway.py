@@ -4,10 +4,8 @@ import asyncio
 import io
 import json
 import math
-import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import grpc
 import numpy as np
@@ -23,32 +21,7 @@ from quadtone.gateway.topology import StartFailure
 from quadtone.protos.v1.api_pb2 import GenerateRequest
 from quadtone.protos.v1.api_pb2_grpc import QuadtoneServiceStub
 from support.fake_stage import FakeStage
-from support.serving import LocalService, free_port, on_loop, until
-
-
-class Gated(FakeStage):
-    """Waits in its stage, once a prompt says "wait STAGE", until the test opens the gate."""
-
-    def __init__(self, name):
-        super().__init__(name)
-        self.gate, self.waiting = threading.Event(), threading.Event()
-
-    def run(self, request, inputs, on_step):
-        if request.prompt == f"wait {self.name}":
-            self.waiting.set()
-            assert self.gate.wait(120)
-        return super().run(request, inputs, on_step)
-
-
-@contextmanager
-def serving(*args, **settings):
-    with LocalService(*args, **settings) as service, service.client() as client, ThreadPoolExecutor(16) as pool:
-        try:
-            yield service, client, pool
-        finally:
-            for _, engine, _ in service.replicas.values():
-                if isinstance(engine, Gated):
-                    engine.gate.set()
+from support.serving import Gated, LocalService, failure, free_port, on_loop, serving, until
 
 
 @pytest.fixture(scope="module")
@@ -57,15 +30,9 @@ def shared():
         yield service, client
 
 
-def failure(call, *args, **options):
-    with pytest.raises(RequestError) as caught:
-        call(*args, **options)
-    return caught.value.code(), str(caught.value)
-
-
 def is_serving(address):
     with grpc.insecure_channel(address) as channel:
-        reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+        reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), 60, wait_for_ready=True)
     return reply.status == health_pb2.HealthCheckResponse.SERVING
 
 

@@ -26,7 +26,9 @@ def token_file(tmp_path):
 def certificate(tmp_path):
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "quadtone")])
-    hosts = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    hosts = x509.SubjectAlternativeName(
+        [x509.IPAddress(ipaddress.ip_address("127.0.0.1")), x509.DNSName("quadtone.test")]
+    )
     day = datetime.timedelta(days=1)
     builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
     pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
@@ -96,3 +98,16 @@ def test_logs_have_request_ids_no_tokens_and_prompts_only_on_request(token_file,
     assert ("a private thought" in caplog.text) == log_prompts
     assert "open-sesame" not in caplog.text
     assert SECRET not in caplog.text
+
+
+def test_tls_with_the_systems_roots_and_with_a_server_name(certificate, monkeypatch):
+    monkeypatch.setattr(exchange, "FIRST_CONTACT_PATIENCE", 0)
+    with LocalService(**certificate) as service:
+        with service.client(tls=True) as client, pytest.raises(RequestError, match="not available"):
+            client.info()
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate["tls_cert"]))
+        for options in ({"tls": True}, {"tls_server_name": "quadtone.test"}):
+            with service.client(**options) as client:
+                assert client.info().ready
+        with service.client(tls_server_name="other.test") as client, pytest.raises(RequestError, match="not available"):
+            client.info()

@@ -1,8 +1,10 @@
 """A stage with no model. Its result depends on the request and on the stages before it, and prompts script faults."""
 
+import copy
 import hashlib
 import os
 import time
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,6 +22,13 @@ INFO = ModelInfo(
     max_sequence_length=512,
     loras=("ink",),
     warm_up={"steps": 1},
+)
+VIDEO_INFO = replace(
+    INFO,
+    defaults=INFO.defaults | {"frames": 9},
+    formats=("mp4", "safetensors", "png"),
+    frames=range(1, 82, 4),
+    frame_rate=8,
 )
 
 
@@ -41,12 +50,20 @@ class FakeStage:
                 self._misbehave(fault)
             self.steps_done += 1
             if self.name == "denoise":
-                on_step(step, steps, not (fault == "nan" and step == 2))
-        digest = hashlib.sha256(self.name.encode() + inputs + request.SerializeToString()).digest()
+                prediction = bytes(step) if step <= request.previews and step < steps else b""
+                on_step(step, steps, not (fault == "nan" and step == 2), prediction)
+        drawn = copy.copy(request)
+        for name in ("previews", "format"):
+            drawn.ClearField(name)
+        digest = hashlib.sha256(self.name.encode() + inputs + drawn.SerializeToString()).digest()
         if self.name != "decode":
             return digest
-        noise = np.random.default_rng(list(digest)).integers(256, size=(1, request.height, request.width, 3))
-        return Media(noise.astype(np.uint8)).encode(request, {"model": "fake"})
+        noise = np.random.default_rng(list(digest)).integers(
+            256, size=(request.frames or 1, request.height, request.width, 3)
+        )
+        return Media(noise.astype(np.uint8), VIDEO_INFO.frame_rate if request.frames else None).encode(
+            request, {"model": "fake"}
+        )
 
     def describe(self):
         return Worker(device="cpu", weight_bytes=1000, backends={"fake": 1}, components={"model": "1 fake"})

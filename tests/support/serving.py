@@ -9,8 +9,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import pytest
+
 from quadtone.api.config import load_config
-from quadtone.client import Client
+from quadtone.client import Client, RequestError
 from quadtone.gateway.credentials import Credentials
 from quadtone.gateway.server import GatewayServer
 from quadtone.gateway.topology import Replica, Topology
@@ -103,6 +105,37 @@ class LocalService:
 
     def client(self, **options):
         return Client(self.address, **options)
+
+
+class Gated(fake_stage.FakeStage):
+    """Waits in its stage, once a prompt says "wait STAGE", until the test opens the gate."""
+
+    def __init__(self, name):
+        super().__init__(name)
+        self.gate, self.waiting = threading.Event(), threading.Event()
+
+    def run(self, request, inputs, on_step):
+        if request.prompt == f"wait {self.name}":
+            self.waiting.set()
+            assert self.gate.wait(120)
+        return super().run(request, inputs, on_step)
+
+
+@contextmanager
+def serving(*args, **settings):
+    with LocalService(*args, **settings) as service, service.client() as client, ThreadPoolExecutor(16) as pool:
+        try:
+            yield service, client, pool
+        finally:
+            for _, engine, _ in service.replicas.values():
+                if isinstance(engine, Gated):
+                    engine.gate.set()
+
+
+def failure(call, *args, **options):
+    with pytest.raises(RequestError) as caught:
+        call(*args, **options)
+    return caught.value.code(), str(caught.value)
 
 
 @contextmanager

@@ -79,6 +79,7 @@ class MiniMaxH3(Family):
             empty_prompt=False,
             formats=("mp4", "safetensors"),
             frames=frames,
+            frame_rate=FRAME_RATE,
             warm_up={"steps": 2, "width": step, "height": step, "frames": frames[0]},
         )
 

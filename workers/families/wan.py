@@ -91,6 +91,7 @@ class Wan(Family):
             max_sequence_length=TEXT_LENGTH,
             formats=("mp4", "safetensors", "png"),
             frames=range(1, min(MAX_FRAMES + 1, positions * stride), stride),
+            frame_rate=FRAME_RATE,
             classifier_free="always",
             warm_up={"steps": 4, "width": 2 * step, "height": 2 * step, "frames": stride + 1}
             | dict.fromkeys(required, blank_picture()),

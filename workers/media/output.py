@@ -7,16 +7,18 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, PngImagePlugin
+from PIL import Image
 from safetensors.numpy import save
 
-from ...api.options import OPTIONS
+from ...api.options import OPTIONS, PREVIEW
+from ...api.picture_files import on_white, picture_file
 from ...api.request import given_options, lora_weights
 from ...protos.v1.api_pb2 import GenerateRequest
 from ..errors import NonFinite
 from .sound import Sound
 
 FORMAT_VERSION = 1
+PREVIEW_SIDE = 512  # pixels, at most
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Media:
         return cls(np.stack([(frame * 255).round().astype(np.uint8) for frame in frames]), frame_rate, sound)
 
     def encode(self, request: GenerateRequest, model: dict[str, Any]) -> bytes:
+        if request.format == PREVIEW:
+            return self._preview()
         rates = {"frame_rate": self.frame_rate, "sample_rate": self.sound and self.sound.rate}
         notes = json.dumps(provenance(request, model) | {k: rate for k, rate in rates.items() if rate}, sort_keys=True)
         if request.format == "safetensors":
@@ -48,9 +52,12 @@ class Media:
             from .video import encode_mp4  # only video needs PyAV
 
             return encode_mp4(self.frames, self.frame_rate or 1, self.sound, notes)
-        text, file = PngImagePlugin.PngInfo(), io.BytesIO()
-        text.add_text("quadtone", notes)
-        Image.fromarray(self.frames[0]).save(file, "PNG", pnginfo=text, compress_level=3)
+        return picture_file(Image.fromarray(self.frames[0]), request.format, notes)
+
+    def _preview(self) -> bytes:
+        picture, file = on_white(Image.fromarray(self.frames[len(self.frames) // 2])), io.BytesIO()
+        picture.thumbnail((PREVIEW_SIDE, PREVIEW_SIDE))
+        picture.save(file, "JPEG", quality=85)
         return file.getvalue()
 
 

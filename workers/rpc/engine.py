@@ -1,14 +1,16 @@
 """What a worker needs of a stage. Light to import: no torch."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 from ...protos.v1.api_pb2 import GenerateRequest, Worker
 from ..errors import NonFinite
 
-# Called after each denoising step with the steps done, the steps in all, and whether the latents are finite.
-# It raises to stop the stage.
-OnStep = Callable[[int, int, bool], None]
+
+class OnStep(Protocol):
+    """Called after each denoising step. It raises to stop the stage."""
+
+    def __call__(self, step: int, steps: int, finite: bool, prediction: bytes = b"", /) -> None:
+        """The steps done and in all, whether the latents are finite, and a prediction if a preview is due."""
 
 
 class Engine(Protocol):
@@ -19,6 +21,6 @@ class Engine(Protocol):
     def device_memory(self) -> int | None: ...
 
 
-def stop_if_not_finite(step: int, steps: int, finite: bool) -> None:
+def stop_if_not_finite(step: int, steps: int, finite: bool, prediction: bytes = b"") -> None:
     if not finite:
         raise NonFinite(f"the latents hold NaN or infinity after step {step} of {steps}")

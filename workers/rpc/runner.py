@@ -40,7 +40,7 @@ class Runner:
         assert self.group is not None
         while not self._broken:
             try:
-                self.run("", b"", b"", lambda step, steps: None, lambda: False)
+                self.run("", b"", b"", lambda *_: None, lambda: False)
             except Cancelled:
                 continue
             except ServiceError as failure:
@@ -67,18 +67,23 @@ class Runner:
         return None
 
     def run(
-        self, key: str, request: bytes, inputs: bytes, progress: Callable[[int, int], None], stop: Callable[[], bool]
+        self,
+        key: str,
+        request: bytes,
+        inputs: bytes,
+        progress: Callable[[int, int, bytes], None],
+        stop: Callable[[], bool],
     ) -> bytes:
         """One job. Rank 0's first three arguments count for every rank. Calls must not overlap."""
 
-        def on_step(step: int, steps: int, finite: bool) -> None:
+        def on_step(step: int, steps: int, finite: bool, prediction: bytes = b"") -> None:
             self._last_progress = time.monotonic()
             # Ranks must take the same branch, or one waits for ever in the next collective.
             cancelled, wrong = self.group.any(stop(), not finite) if self.group else (stop(), not finite)
             if cancelled:
                 raise Cancelled
             stop_if_not_finite(step, steps, not wrong)
-            progress(step, steps)
+            progress(step, steps, prediction)
 
         self._key = key
         try:

@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import grpc
@@ -13,7 +14,7 @@ from ...api.errors import ResultLost, ServiceError
 from ...protos.internal.stage_pb2 import FetchRequest, FetchResponse, RunRequest, RunResponse
 from ...protos.internal.stage_pb2_grpc import StageServiceServicer, add_StageServiceServicer_to_server
 from ...protos.link import StageLink
-from ...protos.transport import SERVER_OPTIONS, RequireToken, address
+from ...protos.transport import SERVER_OPTIONS, RequireToken, address, bears
 from ...protos.wire import WireError, checksum, chunks
 from ..errors import Cancelled
 from .runner import Runner
@@ -21,6 +22,7 @@ from .runner import Runner
 log = logging.getLogger(__name__)
 
 PEER_POLL = 0.25
+PREDICTION = "@"  # in a key, between that of a job and the step whose prediction is held
 
 Event = RunResponse | bytes | ServiceError
 
@@ -34,7 +36,8 @@ class StageServer(StageServiceServicer):
         self._turn = asyncio.Lock()  # held until a job really ends, which for a cancelled one may be later
 
     async def start(self, host: str) -> str:
-        self._server = grpc.aio.server(interceptors=[RequireToken(self._secret)], options=SERVER_OPTIONS)
+        guard = RequireToken(partial(bears, self._secret))
+        self._server = grpc.aio.server(interceptors=[guard], options=SERVER_OPTIONS)
         add_StageServiceServicer_to_server(self, self._server)
         port = self._server.add_insecure_port(address(host, 0))
         await self._server.start()
@@ -52,7 +55,8 @@ class StageServer(StageServiceServicer):
             log.warning("%s: %s", request.key, failure)
             await context.write(RunResponse(failure_kind=type(failure).__name__, failure=str(failure)))
         finally:
-            self.held.pop(request.key, None)
+            for key in [key for key in self.held if key.partition(PREDICTION)[0] == request.key]:
+                del self.held[key]
 
     async def Fetch(self, request: FetchRequest, context: Any) -> AsyncIterator[FetchResponse]:
         if request.key not in self.held:
@@ -81,8 +85,14 @@ class StageServer(StageServiceServicer):
         def post(event: Event) -> None:
             loop.call_soon_threadsafe(events.put_nowait, event)
 
-        def progress(step: int, steps: int) -> None:
-            post(RunResponse(step=step, steps=steps))
+        def hold(key: str, prediction: bytes) -> None:
+            if not stop.is_set():  # after that, nothing would let it go
+                self.held[key] = prediction
+
+        def progress(step: int, steps: int, prediction: bytes) -> None:
+            if key := f"{request.key}{PREDICTION}{step}" if prediction else "":
+                loop.call_soon_threadsafe(hold, key, prediction)
+            post(RunResponse(step=step, steps=steps, prediction_key=key))
 
         def work(inputs: bytes) -> None:
             try:

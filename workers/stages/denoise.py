@@ -8,6 +8,7 @@ from ..context import RequestContext
 from ..families.components import Role
 from .base import Stage
 from .blocks import AFTER_STEP, watch_steps
+from .previews import BEFORE_LOOP, Predictor, watch_state
 
 
 class DenoiseStage(Stage):
@@ -30,15 +31,20 @@ class DenoiseStage(Stage):
 
     def transform_blocks(self, blocks: Any) -> None:
         watch_steps(blocks)
+        watch_state(blocks)
 
     def prepare(self, context: RequestContext) -> dict[str, Any]:
         def override(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
             return args, kwargs | self.family.denoiser_overrides(context)
 
         def after_step(block_state: Any, index: int) -> None:
-            context.on_step(index + 1, len(block_state.timesteps), bool(block_state.latents.isfinite().all()))
+            latents, steps = block_state.latents, len(block_state.timesteps)
+            prediction = predictor.after_step(latents, index + 1, steps)
+            context.on_step(index + 1, steps, bool(latents.isfinite().all()), *filter(None, [prediction]))
 
+        wanted = self.workflows[self.family.workflow(context.request)].needed_later
+        predictor = Predictor(context, lambda state: self.result(context, state, wanted))
         self.family.prepare_denoise(context)
         for denoiser in self.denoisers:
             context.cleanup.enter_context(denoiser.register_forward_pre_hook(override, prepend=True, with_kwargs=True))
-        return {"generator": context.generator(), AFTER_STEP: after_step}
+        return {"generator": context.generator(), AFTER_STEP: after_step, BEFORE_LOOP: predictor.hook()}

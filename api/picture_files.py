@@ -1,0 +1,48 @@
+"""Writes a picture with its notes: the JSON that says what made it. It needs only Pillow, as clients use it too."""
+
+import io
+import json
+
+from PIL import Image, PngImagePlugin
+
+from .options import OPTIONS, Kind
+
+QUALITY = 95
+EXIF_DESCRIPTION = 0x010E
+JPEG_SEGMENT = 65_000  # bytes that one holds, less its headers
+
+
+def picture_file(picture: Image.Image, format: str, notes: str) -> bytes:
+    file = io.BytesIO()
+    if format == "png":
+        text = PngImagePlugin.PngInfo()
+        text.add_text("quadtone", notes)
+        picture.save(file, "PNG", pnginfo=text, compress_level=3)
+    elif format == "webp":
+        picture.save(file, "WEBP", quality=QUALITY, exif=_exif(notes))
+    else:
+        description, comment = _fit_jpeg(notes)
+        on_white(picture).save(file, "JPEG", quality=QUALITY, exif=_exif(description), comment=comment)
+    return file.getvalue()
+
+
+def on_white(picture: Image.Image) -> Image.Image:
+    if picture.mode != "RGBA":
+        return picture
+    return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
+
+
+def _exif(description: str) -> Image.Exif:
+    exif = Image.Exif()
+    exif[EXIF_DESCRIPTION] = description
+    return exif
+
+
+def _fit_jpeg(notes: str) -> tuple[str, bytes]:
+    """EXIF is ASCII, where a Chinese letter takes six bytes. If that is too long, the prompts go in a UTF-8 comment."""
+    if len(notes) <= JPEG_SEGMENT:
+        return notes, b""
+    values = json.loads(notes)
+    short = {name: value for name, value in values.items() if name not in OPTIONS or OPTIONS[name].kind != Kind.TEXT}
+    comment = json.dumps(values, ensure_ascii=False).encode()
+    return json.dumps(short), comment if len(comment) <= JPEG_SEGMENT else b""

@@ -1,0 +1,238 @@
+"""Jobs through the real gateway and client, around stages that have no model."""
+
+import errno
+import json
+import shutil
+import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from grpc import StatusCode
+from typer.testing import CliRunner
+
+from quadtone.api.config import ConfigError
+from quadtone.cli.main import app
+from quadtone.client import AsyncClient
+from quadtone.gateway.credentials import Caller, Credentials
+from quadtone.gateway.jobs.store import JobStore
+from support.fake_stage import INFO
+from support.families import picture
+from support.serving import Gated, LocalService, failure, on_loop, serving, until
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with serving() as (service, client, _):
+        yield service, client
+
+
+def stored(folder):
+    return {path.name: sorted(file.name for file in path.iterdir()) for path in (folder / "jobs").iterdir()}
+
+
+def test_a_job_outlives_its_client_and_gives_generates_bytes(shared):
+    service, client = shared
+    options = {"count": 3, "first_frame": picture(1), "use_lora": "ink:0.5"}
+    with service.client() as other:
+        id = other.submit("a heron", **options).id
+    status, result = client.job(id).status(), client.job(id).result(timeout=60)
+    assert not status.request.HasField("first_frame")
+    expected = client.generate("a heron", seed=status.request.seed, **options)
+    assert [one.data for one in result.outputs] == [one.data for one in expected.outputs]
+    assert {one.request_id for one in result.outputs} == {id}
+    assert client.job(id).cancel().state == "completed"
+
+
+def test_the_async_client_has_the_same(shared):
+    async def run():
+        async with AsyncClient(shared[0].address) as client:
+            job = await client.submit("a", seed=4)
+            result = await client.job(job.id).result()
+            return result.data, (await job.status()).state, (await job.cancel()).id == (await client.jobs())[0].id
+
+    assert on_loop(run()) == (shared[1].generate("a", seed=4).data, "completed", True)
+
+
+def test_an_idempotency_key_gives_one_job_and_refuses_another_request(shared):
+    client = shared[1]
+    with ThreadPoolExecutor(8) as pool:
+        ids = set(pool.map(lambda _: client.submit("a", idempotency_key="order'; --17").id, range(8)))
+    assert len(ids) == 1
+    assert failure(client.submit, "b", idempotency_key="order'; --17")[0] == StatusCode.ALREADY_EXISTS
+    assert failure(client.submit, "b", idempotency_key="k" * 256)[0] == StatusCode.INVALID_ARGUMENT
+    assert client.submit("a").id != client.submit("a").id
+
+
+def test_a_bad_request_makes_no_job_and_a_failed_job_says_why(shared):
+    client = shared[1]
+    latest = client.submit("nan denoise")
+    assert failure(client.submit, "a", width=33)[0] == StatusCode.INVALID_ARGUMENT
+    assert client.jobs()[0].id == latest.id
+    assert failure(latest.result) == (
+        StatusCode.INTERNAL,
+        "denoise: the latents hold NaN or infinity after step 2 of 4",
+    )
+    assert failure(client.job("../jobs").status)[0] == StatusCode.NOT_FOUND
+
+
+def test_pages_list_each_job_once(shared):
+    client = shared[1]
+    ids = [client.submit("a").id for _ in range(5)][::-1]
+    assert [job.id for job in client.jobs(2) + client.jobs(3, after=ids[1])] == ids
+    assert failure(client.jobs, 0)[0] == StatusCode.INVALID_ARGUMENT
+
+
+def test_a_job_belongs_to_the_key_that_made_it(shared, monkeypatch):
+    monkeypatch.setattr(Credentials, "identify", lambda _, header: Caller(header))
+    with shared[0].client(token="ann") as ann, shared[0].client(token="bob") as bob:
+        job = ann.submit("a", idempotency_key="same")
+        for call in (bob.job(job.id).status, bob.job(job.id).result, bob.job(job.id).cancel):
+            assert failure(call)[0] == StatusCode.NOT_FOUND
+        own = bob.submit("a", idempotency_key="same")
+        assert ([one.id for one in ann.jobs()], [one.id for one in bob.jobs()]) == ([job.id], [own.id])
+
+
+def test_watching_cancelling_and_the_limit_on_jobs():
+    with serving(engine=Gated, max_jobs=6) as (service, client, pool):
+        [denoise], events, previews = service.engines("denoise"), [], []
+        jobs = [client.submit("wait denoise", previews=2) for _ in range(6)]
+        assert failure(client.submit, "a")[0] == StatusCode.RESOURCE_EXHAUSTED
+        assert denoise.waiting.wait(60)
+        assert (jobs[0].status().state, jobs[5].status().state, client.info().jobs) == ("running", "queued", 6)
+        assert jobs[5].status().progress.queue_position == 2
+        assert failure(jobs[0].result, 0.1)[0] == StatusCode.DEADLINE_EXCEEDED
+        waiting = pool.submit(failure, jobs[4].result)
+        assert [jobs[index].cancel().state for index in (0, 4)] == ["cancelled"] * 2
+        assert waiting.result() == (StatusCode.CANCELLED, "the job was cancelled")
+        watched = pool.submit(jobs[5].result, on_progress=events.append, on_preview=previews.append)
+        until(lambda: service.server.jobs._runner.live[jobs[5].id]._watchers)
+        denoise.gate.set()
+        assert watched.result().data
+        assert ("denoise 4/4" in map(str, events), [one.step for one in previews]) == (True, [1, 2])
+        until(lambda: service.held() == 0 and not client.info().jobs)
+        assert len(service.engines("decode")[0].prompts) == 1 + 4 * 3  # the warm-up, and two previews and a result each
+
+
+def test_the_next_server_finishes_what_is_left_and_repeats_no_output(shared, tmp_path):
+    class Halts(Gated):
+        def run(self, request, inputs, on_step):
+            assert (self.name, request.seed) != ("denoise", 11) or self.gate.wait(120)
+            return super().run(request, inputs, on_step)
+
+    with serving(engine=Halts, state_dir=tmp_path) as (_, client, _):
+        ids = [client.submit("a", seed=10, count=3).id]
+        until(lambda: client.job(ids[0]).status().outputs)
+        with pytest.raises(ConfigError, match="another server is using"):
+            JobStore(tmp_path)
+    with serving(state_dir=tmp_path, start=False) as (_, client, _):
+        ids.append(client.submit("b", first_frame=picture(1), idempotency_key="k").id)
+        seed = client.job(ids[1]).status().request.seed
+    (tmp_path / "jobs/job_left_by_a_kill").mkdir()
+    with serving(state_dir=tmp_path) as (service, client, _):
+        assert client.submit("b", first_frame=picture(1), idempotency_key="k").id == ids[1]
+        expected = shared[1].generate("a", seed=10, count=3), shared[1].generate("b", seed=seed, first_frame=picture(1))
+        for id, result in zip(ids, expected, strict=True):
+            assert [one.data for one in client.job(id).result().outputs] == [one.data for one in result.outputs]
+        assert sorted(service.engines("decode")[0].prompts) == ["a", "a", "b", "warm-up"]
+    assert stored(tmp_path) == {ids[0]: ["0.png", "1.png", "2.png"], ids[1]: ["0.png"]}
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"), [({"name": "other"}, "is now other"), ({"defaults": INFO.defaults | {"steps": 2}}, "defaults")]
+)
+def test_a_job_is_not_run_by_another_model(tmp_path, change, cause):
+    with serving(state_dir=tmp_path, start=False) as (_, client, _):
+        id = client.submit("a").id
+    with serving(state_dir=tmp_path, info=replace(INFO, **change)) as (_, client, _):
+        assert cause in failure(client.job(id).result)[1]
+
+
+def test_results_expire_by_size_and_by_age(tmp_path):
+    with serving(state_dir=tmp_path, job_storage_mib=1) as (_, client, _):
+        jobs = []
+        for _ in range(4):
+            jobs.append(client.submit("a", width=368, height=368))  # 0.39 MiB
+            assert jobs[-1].result().data
+        until(lambda: stored(tmp_path).keys() == {jobs[2].id, jobs[3].id})
+        assert failure(jobs[0].result)[0] == StatusCode.NOT_FOUND
+        assert jobs[2].status().expires_at == pytest.approx(time.time() + 86400, abs=120)
+    with serving(state_dir=tmp_path, job_retention=0.05, start=False) as (_, client, _):
+        waiting = client.submit("a")
+        until(lambda: stored(tmp_path).keys() == {waiting.id})
+
+
+def test_a_full_disk_refuses_new_jobs_and_loses_no_old_one(tmp_path, monkeypatch, caplog):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    full = StatusCode.RESOURCE_EXHAUSTED, "the disk that holds the server's jobs is full"
+    with serving(engine=Gated, state_dir=tmp_path) as (service, client, _):
+        data, running = (done := client.submit("a")).result().data, client.submit("wait denoise", seed=1)
+        with monkeypatch.context() as patch:
+            patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1 << 20))
+            assert failure(client.submit, "b") == full
+        database = service.server.jobs._store._db
+        database.execute("PRAGMA max_page_count = 1")
+        assert failure(client.submit, "b" * 30_000) == full
+        database.execute("PRAGMA max_page_count = 100000")
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "write_bytes", no_room)
+            assert failure(client.submit, "b") == full
+            service.engines("denoise")[0].gate.set()
+            until(lambda: f"{running.id}: waiting" in caplog.text)
+            assert (done.result().data, running.status().state) == (data, "running")
+        assert running.result().data == client.generate("wait denoise", seed=1).data
+        assert stored(tmp_path) == {done.id: ["0.png"], running.id: ["0.png"]}
+
+
+VERSION_1 = """
+CREATE TABLE jobs (number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, owner TEXT NOT NULL,
+    idempotency_key TEXT, digest TEXT NOT NULL, format TEXT NOT NULL, ended_at REAL, bytes INTEGER NOT NULL,
+    record TEXT NOT NULL, UNIQUE (owner, idempotency_key));
+INSERT INTO jobs VALUES (1, 'job_a', 'default', 'k', '', 'png', 4e9, 300, '{"id": "job_a", "state": "completed",
+    "request": {"prompt": "old", "seed": "7", "count": 1, "format": "png"}, "model": "fake", "created_at": 1.0,
+    "ended_at": 4e9, "outputs": [{"seed": "7", "format": "png", "size": "3", "crc32": 891568578}]}');
+INSERT INTO jobs VALUES (2, 'job_b', 'default', NULL, '', 'png', NULL, 200, '{"id": "job_b", "state": "queued",
+    "request": {"prompt": "new", "seed": "8", "steps": 4, "width": 32, "height": 32, "guidance": 3.5, "count": 1,
+    "format": "png"}, "model": "fake", "created_at": 2.0}');
+PRAGMA user_version = 1;
+"""
+
+
+def test_a_store_of_version_1_opens_and_a_later_one_is_refused(shared, tmp_path):
+    def write(script):
+        (database := sqlite3.connect(tmp_path / "jobs.sqlite")).executescript(script)
+        database.close()
+
+    for name, data in {"job_a/0.png": b"abc", "job_b/request.pb": b"\n\x03new"}.items():
+        (tmp_path / "jobs" / name).parent.mkdir(parents=True)
+        (tmp_path / "jobs" / name).write_bytes(data)
+    with pytest.raises(ConfigError, match="no jobs of this store"):
+        JobStore(tmp_path)
+    write(VERSION_1)
+    with LocalService(state_dir=tmp_path) as service, service.client() as client:
+        assert client.job("job_a").result().data == b"abc"
+        assert client.job("job_b").result().data == shared[1].generate("new", seed=8).data
+    write("PRAGMA user_version = 2")
+    with pytest.raises(ConfigError, match="format version 2; upgrade"):
+        JobStore(tmp_path)
+
+
+def test_the_commands(shared, tmp_path):
+    def run(*arguments):
+        return CliRunner().invoke(app, [*map(str, arguments), "--server", shared[0].address])
+
+    id = run("generate", "a\x1b[2J\nheron", "--seed", 5, "--detach").stdout.strip()
+    assert json.loads(run("job", "get", id, "-o", tmp_path / "a.png", "--json").stdout)["seed"] == 5
+    assert (tmp_path / "a.png").read_bytes() == shared[1].generate("a\x1b[2J\nheron", seed=5).data
+    assert run("job", "list").stdout.splitlines()[0].split()[::3] == [id, "completed"]
+    assert "a\\x1b[2J\\nheron" in run("job", "list").stdout
+    assert json.loads(run("job", "list", "--json").stdout)["jobs"][0]["request"]["seed"] == 5
+    assert (run("job", "cancel", id).exit_code, run("job", "cancel", "none").exit_code) == (0, 2)
+    assert CliRunner().invoke(app, ["generate", "a", "--detach"]).exit_code == 2
+    assert run("generate", "a", "--previews", 1, "-o", tmp_path / "b.webp").exit_code == 0
+    assert {path.name for path in tmp_path.iterdir()} == {"a.png", "b.webp", "b.preview.jpg"}
