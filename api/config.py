@@ -15,6 +15,8 @@ from .options import STAGES
 from .text import read_text
 from .yaml_text import plain_key, read_yaml
 
+LARGEST_FILE = 1 << 20
+
 Count = Annotated[int, Field(ge=1, le=4096)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Seconds = Annotated[float, Field(gt=0)]
@@ -163,7 +165,7 @@ def _absolute(source: str) -> str:
 
 def _read(file: Path, encoding: str | None) -> dict[str, Any]:
     try:
-        values = read_yaml(read_text(file, encoding))
+        values = read_yaml(read_text(file, LARGEST_FILE, encoding))
     except (OSError, ValueError) as error:
         raise ConfigError(f"cannot read {file}: {error.strerror if isinstance(error, OSError) else error}") from None
     if not isinstance(values, dict | None):
@@ -184,7 +186,7 @@ def _tidy(values: dict[str, Any]) -> dict[str, Any]:
 def _forgive(key: str, value: Any) -> Any:
     if key in ("stages", *STAGES):
         if not isinstance(value, dict):
-            raise ConfigError(f"{key} is {value!r}; it should hold `key: value` lines")
+            raise ConfigError(f"{key} is {value!r:.80}; it should hold `key: value` lines")
         return _tidy(value)
     if key in ("component", "quantization") and isinstance(value, dict):
         return {name.lower().replace("-", "_"): item for name, item in value.items() if item is not None}
@@ -231,7 +233,7 @@ def _explain(error: Any) -> str:
         return f"unknown key '{name}'; did you mean '{_nearest(path)}'?"
     if error["type"] == "value_error":
         return f"{name}: {error['ctx']['error']}".removeprefix(": ")
-    return f"{name} is {error['input']!r}; it {error['msg'].removeprefix('Input ')}"
+    return f"{name} is {error['input']!r:.80}; it {error['msg'].removeprefix('Input ')}"
 
 
 def _nearest(path: list[str]) -> str:

@@ -55,7 +55,7 @@ def _side(name: str) -> Option:
 _ROWS = (
     Option("prompt", Kind.TEXT, "What to draw.", ENCODE, universal=True, flag=False),
     # The encode stage reads it too where a family samples its VAE, and keeps no such result.
-    Option("seed", Kind.INTEGER, "Chooses the noise. Random, and reported, when not given.", DENOISE, (0, MAX_SEED),
+    Option("seed", Kind.INTEGER, "Default: random and reported; in quantize and compare, 0.", DENOISE, (0, MAX_SEED),
            universal=True),
     Option("steps", Kind.INTEGER, "Denoising steps.", DENOISE, (1, 1000), comparable=True),
     _side("width"),

@@ -2,6 +2,8 @@
 
 import logging
 import re
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import charset_normalizer
@@ -10,6 +12,7 @@ log = logging.getLogger(__name__)
 
 ENCODINGS = ["utf_8", "cp1252", "utf_32", "utf_16", "utf_16_le", "utf_16_be"]
 CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1b-\x1f]")  # but not 1a, which DOS tools end a file with
+PIECE = 1 << 16
 ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -17,9 +20,13 @@ class NotText(ValueError):
     pass
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
+def read_text(path: Path, limit: int, encoding: str | None = None) -> str:
     """Without byte-order marks. An encoding that had to be guessed is announced, unless it is UTF-8."""
-    data = path.read_bytes()
+    with path.open("rb") as file:
+        # In pieces, because one read would reserve the whole limit. The size is not asked for: a pipe has none.
+        data = b"".join(islice(iter(partial(file.read, PIECE), b""), limit // PIECE + 1))
+    if len(data) > limit:
+        raise ValueError(f"it is larger than the limit of {limit >> 20} MiB")
     if data.startswith(ARCHIVES):
         raise NotText("it is not text, but a spreadsheet or an archive")
     try:

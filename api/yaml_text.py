@@ -5,6 +5,9 @@ from typing import Any, ClassVar
 
 import yaml
 
+DEEPEST = 16
+MOST_VALUES = 10_000  # with each alias counted as all that it stands for
+
 
 def plain_key(key: str) -> str:
     return re.sub(r"[-_ ]", "", key.lower())
@@ -17,10 +20,38 @@ class _Loader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = self._values = 0
+        self._sizes: dict[int, int] = {}  # the values in each finished node, by its id
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Applies the limits while the file is read. Nine levels of aliases can stand for a billion values."""
+        line, is_alias, before = self.peek_event().start_mark.line + 1, self.check_event(yaml.AliasEvent), self._values
+        if self._depth == DEEPEST:
+            raise ValueError(f"line {line}: it is nested deeper than the limit of {DEEPEST}")
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if is_alias and id(node) not in self._sizes:
+            raise ValueError(f"line {line}: an alias refers to the value that holds it")
+        self._values += self._sizes[id(node)] if is_alias else 1
+        self._sizes[id(node)] = self._values - before
+        if self._values > MOST_VALUES:
+            raise ValueError(f"line {line}: it holds more than the limit of {MOST_VALUES:,} values")
+        return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (LookupError, AttributeError, TypeError):  # how PyYAML fails on `!!bool maybe`
+            tag = node.tag.rpartition(":")[2]
+            raise ValueError(f"line {node.start_mark.line + 1}: the value is not a valid !!{tag}") from None
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """PyYAML would let the last of two equal keys win."""
         seen = set()
-        for key, _ in node.value:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if isinstance(key, yaml.ScalarNode):
                 if (name := plain_key(key.value)) in seen:
                     raise ValueError(f"{key.value} is given twice (line {key.start_mark.line + 1})")
@@ -34,7 +65,7 @@ def read_yaml(text: str) -> Any:
     text = re.sub(r"(?m)([:-] +)[“‘„]([^\n'“”‘’]*)[”’“](?=\s*(?:#|$))", r"\1'\2'", text)  # a word processor's quotes
     if not re.search(r"(?m)^\t* +[^\s#]", text):  # beside spaces, a tab's depth would be a guess
         text = re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
-    text = re.sub(r"(?m)(?<=[:-])\t+|[ \t]+(?=\r?$)|(?<=\S) *\t[ \t]*(?=#)", " ", text)
+    text = re.sub(r"(?m)(?<=[:-])\t+|(?<![ \t])[ \t]++(?=\r?$)|(?<=\S) *\t[ \t]*(?=#)", " ", text)
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

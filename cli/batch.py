@@ -9,7 +9,8 @@ import typer
 
 from .connect import ModelSource
 from .display import console, say, waiting
-from .flags import MODEL_HELP, InProcess, ModelFlags, RequestFlags, ServerFlags
+from .flags import MODEL_HELP, InProcess, ModelFlags, RequestFlags, ServerFlags, flag
+from .signals import Terminated
 
 if TYPE_CHECKING:
     from ..api.config import Config
@@ -24,18 +25,21 @@ SPEED_PERIOD = 4 * 3600  # seconds. Over rich's usual 30, rows of video would ne
 
 def batch(
     prompts_file: Annotated[Path, typer.Argument(help="Text with a prompt a line, JSON Lines, CSV or TSV.")],
-    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="For the outputs and manifest.jsonl.")],
+    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="For the outputs, their manifest and a gallery.")],
     request_flags: RequestFlags,
     model_flags: ModelFlags,
     server_flags: ServerFlags,
     model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help=MODEL_HELP)] = None,
+    name_from: Annotated[str | None, flag("Name the files by this column, not by number.", "COLUMN")] = None,
     in_process: InProcess = False,
 ) -> None:
     """Make a file for each row of a prompt file. Run again, it does only what is missing or has changed.
 
     Request flags apply to the rows that leave that setting empty.
     """
+    from ..client.batch.gallery import write_gallery
     from ..client.batch.manifest import NAME, open_manifest
+    from ..client.batch.names import names_from
     from ..client.batch.prompts import BadLine, Problems, read_prompts
     from ..client.batch.run import Batch, window
     from ..client.batch.tasks import pending_tasks, served_model
@@ -45,7 +49,8 @@ def batch(
     if "previews" in defaults:
         raise ValueError("--previews cannot be used with batch: nothing would show them")
     build_request("", defaults)
-    rows = read_prompts(prompts_file, model_flags.values.get("encoding"))
+    rows = read_prompts(prompts_file, model_flags.values.get("encoding"), name_from or "")
+    names = names_from(name_from, rows, defaults, prompts_file) if name_from else None
     source = ModelSource(model, model_flags, server_flags, in_process)
 
     def check(info: "ModelInfo") -> None:
@@ -70,9 +75,10 @@ def batch(
         served = connect() if source.is_remote else None
         identity = served_model(served[1]) if served else _own_model(source.config)
         manifest = stack.enter_context(open_manifest(out))
-        tasks, failed = pending_tasks(rows, defaults, identity, manifest), list["Task"]()
+        tasks, failed = pending_tasks(rows, defaults, identity, manifest, names), list["Task"]()
         say(f"{len(rows)} rows: {len(rows) - len(tasks)} already done, {len(tasks)} to do")
         if not tasks:
+            write_gallery(manifest)
             return
         client, info = served or connect()
         with _progress(len(tasks)) as advance:
@@ -83,8 +89,13 @@ def batch(
                     say(f"{prompts_file}: line {task.row.line} failed: {error}")
                 advance()
 
-            Batch(client, manifest, defaults, identity).run(tasks, window(info), on_finish)
-    say(f"Wrote {len(tasks) - len(failed)} rows to {out}")
+            try:
+                Batch(client, manifest, defaults, identity).run(tasks, window(info), on_finish)
+            except (KeyboardInterrupt, Terminated):
+                say(f"Stopped. The finished rows are in {out}, and the same command does the rest")
+                raise
+        page = write_gallery(manifest)
+    say(f"Wrote {len(tasks) - len(failed)} rows to {out}" + (f". Open {page} to see them" if page else ""))
     if failed:
         raise RuntimeError(f"{len(failed)} of {len(rows)} rows failed; see {out / NAME}. Another run tries them again")
 

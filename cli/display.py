@@ -17,7 +17,7 @@ console = Console(stderr=True, highlight=False)
 
 
 def say(message: str) -> None:
-    console.print("\n".join(map(escaped, message.split("\n"))), markup=False, soft_wrap=True)
+    console.print("\n".join(map(escaped, message.split("\n"))), markup=False, emoji=False, soft_wrap=True)
 
 
 @contextmanager
@@ -37,8 +37,10 @@ def waiting(title: str) -> Iterator[Callable[[str], None]]:
 def progress_bars(count: int) -> Iterator[Callable[["Progress"], None]]:
     from rich import progress
 
-    columns = progress.TextColumn("{task.description}"), progress.BarColumn(), progress.TimeElapsedColumn()
-    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
+    columns = progress.TextColumn("{task.description}"), progress.BarColumn(), progress.TimeRemainingColumn()
+    with progress.Progress(
+        *columns, console=console, speed_estimate_period=3600, transient=True, disable=not console.is_terminal
+    ) as bars:
         tasks: dict[int, progress.TaskID] = {}
         stages: dict[int, str] = {}
 

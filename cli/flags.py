@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, get_args, get_origin
 
 import typer
 
@@ -28,6 +28,8 @@ REQUEST_TYPES = {Kind.INTEGER: int, Kind.NUMBER: float, Kind.PICTURE: Path}
 class FlagGroup:
     """Flags that a command takes as one argument. `values` has those that were given."""
 
+    heading: ClassVar[str]  # in the command's help
+
     def __init__(self, **values: Any) -> None:
         self.values = {name: value for name, value in values.items() if value not in (None, [])}
 
@@ -42,6 +44,8 @@ class FlagGroup:
 
 class ModelFlags(FlagGroup):
     """The settings that load a model, and the file that may give any setting."""
+
+    heading = "Model options"
 
     @classmethod
     def declare(cls) -> dict[str, Any]:
@@ -58,6 +62,8 @@ class ModelFlags(FlagGroup):
 class ListenFlags(FlagGroup):
     """A server's own settings."""
 
+    heading = "Server options"
+
     @classmethod
     def declare(cls) -> dict[str, Any]:
         return _setting_flags("server")
@@ -65,6 +71,8 @@ class ListenFlags(FlagGroup):
 
 class RequestFlags(FlagGroup):
     """The request options."""
+
+    heading = "Request options"
 
     @classmethod
     def declare(cls) -> dict[str, Any]:
@@ -89,6 +97,8 @@ class RequestFlags(FlagGroup):
 
 class ServerFlags(FlagGroup):
     """How a command reaches a running server."""
+
+    heading = "Connection options"
 
     @classmethod
     def declare(cls) -> dict[str, Any]:
@@ -130,13 +140,15 @@ def _flag_type(annotation: Any) -> Any:
     return _flag_type(inner[0]) if (inner := get_args(annotation)) else str
 
 
-def flatten(command: Callable[..., None]) -> Callable[..., None]:
-    """The command as typer wants it: with each group spread into its flags."""
+def flatten(command: Callable[..., None]) -> tuple[Callable[..., None], dict[str, str]]:
+    """The command as typer wants it, with each group spread into its flags. Also, those flags' headings."""
     groups: dict[str, tuple[type[FlagGroup], dict[str, Any]]] = {}
     parameters: list[inspect.Parameter] = []
+    headings: dict[str, str] = {}
     for parameter in inspect.signature(command).parameters.values():
         if inspect.isclass(group := parameter.annotation) and issubclass(group, FlagGroup):
             groups[parameter.name] = group, (declared := group.declare())
+            headings |= dict.fromkeys(declared, group.heading)
             parameters += (parameter.replace(name=name, annotation=one, default=None) for name, one in declared.items())
         else:
             parameters.append(parameter)
@@ -146,7 +158,7 @@ def flatten(command: Callable[..., None]) -> Callable[..., None]:
         gathered = {key: group(**{name: values.pop(name) for name in names}) for key, (group, names) in groups.items()}
         command(**values, **gathered)
 
-    return with_parameters(flat, parameters)
+    return with_parameters(flat, parameters), headings
 
 
 def with_parameters(function: Any, parameters: list[inspect.Parameter]) -> Callable[..., None]:

@@ -5,11 +5,12 @@ import importlib.metadata
 import inspect
 import logging
 import os
+import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 from ..api.logs import configure_logs
 from .display import say
@@ -21,6 +22,22 @@ COMMANDS = ("generate", "serve", "status", "job", "doctor", "batch", "quantize",
 BAD_INPUT, FAILED, INTERRUPTED, TERMINATED = 2, 1, 130, 143
 
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show logs, and a traceback on failure.")]
+
+
+class GroupedHelp(TyperCommand):
+    """Lists each group of flags under its own heading."""
+
+    headings: dict[str, str]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
+                sections.setdefault(self.headings.get(str(parameter.name), usual), []).append(record)
+        for heading in filter(sections.get, sections):
+            with formatter.section(heading):
+                formatter.write_dl(sections[heading])
 
 
 class Commands(TyperGroup):
@@ -37,11 +54,25 @@ class Commands(TyperGroup):
 
 def _build(name: str) -> Any:
     module = importlib.import_module(f".{name}", __package__)
-    about = getattr(module, "HELP", None)
-    single = typer.Typer(name=name, help=about, no_args_is_help=True, add_completion=False, rich_markup_mode=None)
-    for command, function in (module.SUBCOMMANDS if about else {name: getattr(module, name)}).items():
-        single.command(command)(_guarded(flatten(function)))
-    return typer.main.get_command(single)
+    if not hasattr(module, "SUBCOMMANDS"):
+        return _command(name, getattr(module, name))
+    commands = {key: _command(key, function) for key, function in module.SUBCOMMANDS.items()}
+    about = {"help": module.HELP, "short_help": _summary(module.HELP)}
+    return TyperGroup(name=name, commands=commands, no_args_is_help=True, rich_markup_mode=None, **about)
+
+
+def _command(name: str, function: Callable[..., None]) -> Any:
+    flat, headings = flatten(function)
+    single = typer.Typer(add_completion=False, rich_markup_mode=None)
+    single.command(name, cls=GroupedHelp, short_help=_summary(function.__doc__ or ""))(_guarded(flat))
+    command: Any = typer.main.get_command(single)
+    command.headings = headings
+    return command
+
+
+def _summary(help: str) -> str:
+    """Its first sentence. Left to itself, typer would cut that off at the end of the line."""
+    return re.split(r"(?<=\.)\s", help)[0]
 
 
 app = typer.Typer(

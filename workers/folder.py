@@ -1,6 +1,7 @@
 """A pipeline folder with the user's replacements: where each component comes from, and what class it is."""
 
 import importlib
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -47,10 +48,13 @@ class PipelineFolder:
         """A component with no weights: a tokenizer, processor or scheduler."""
         if name not in self._helpers:
             folder = self.source(name).fetch(weights=False)
+            cls = self._class(name)
+            for file in folder.glob("*config.json"):
+                _check_numbers(file, cls)
             try:
-                self._helpers[name] = self._class(name).from_pretrained(folder, local_files_only=True)
-            except (OSError, ValueError) as error:
-                raise CheckpointError(f"{name}: cannot load {folder}: {error}") from error
+                self._helpers[name] = cls.from_pretrained(folder, local_files_only=True)
+            except Exception as error:  # the libraries raise all sorts, and tokenizers a bare Exception
+                raise CheckpointError(f"{name}: cannot load {folder}: {type(error).__name__}: {error}") from error
         return self._helpers[name]
 
     def check_vocabulary(self, name: str) -> None:
@@ -75,8 +79,17 @@ class PipelineFolder:
             case None | [None, None, *_]:
                 raise CheckpointError(f"{self.options.model} has no {name}, which its pipeline needs")
         raise CheckpointError(
-            f"{name} is {self.index[name][:2]}; only diffusers' and transformers' own classes are run"
+            f"{name} is {self.index[name]!r:.80} in the index; only diffusers' and transformers' own classes are run"
         )
+
+
+def _check_numbers(file: Path, cls: type) -> None:
+    """A scheduler takes any value when it is built, and would fail only in the first request."""
+    parameters = inspect.signature(cls).parameters
+    for key, value in read_json(file).items():
+        is_number = key in parameters and type(parameters[key].default) in (int, float)
+        if is_number and not isinstance(value, int | float | None):
+            raise CheckpointError(f"{file} has {key}={value!r:.60}; it must be a number")
 
 
 def _index_in(folder: Path) -> Path | None:

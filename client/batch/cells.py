@@ -14,43 +14,63 @@ from ...api.text import CONTROL
 
 _NAMES = [*(name for name, option in OPTIONS.items() if option.column), "size"]
 COLUMNS = {name.replace("_", ""): name for name in _NAMES}
-IGNORED = "#"  # a column whose name starts with this is the user's own
+OWN = "#"  # a column whose name starts with this is the user's own
+UNKNOWN_SHOWN = 20
+LONGEST_NUMBER = 64
 NOTHING = frozenset({"", "-", "na", "n/a", "#n/a", "nan", "none", "null"})
 SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(REF|VALUE|NUM|NULL|SPILL|ERROR|DIV/0)!)")
 
 
 def known_column(heading: str) -> str | None:
     """Whatever its case, spaces and punctuation."""
-    return None if heading.strip().startswith(IGNORED) else COLUMNS.get(re.sub(r"[\W_]", "", heading.lower()))
+    return None if heading.strip().startswith(OWN) else COLUMNS.get(re.sub(r"[\W_]", "", heading.lower()))
 
 
-def columns(headings: Iterable[str]) -> list[str | None]:
-    """None stands for a column that is ignored."""
+def columns(headings: Iterable[str], own: str = "") -> list[str | None]:
+    """Each one's option, or its heading after a # if it is the user's own, or None if it has no name.
+
+    `own` is a heading that is the user's even without the #.
+    """
     names: list[str | None] = []
+    unknown = []
     for heading in map(str.strip, headings):
         name = known_column(heading)
-        if name is None and heading and not heading.startswith(IGNORED):
-            nearest = difflib.get_close_matches(heading.lower(), COLUMNS.values(), 1, 0)[0]
-            raise ValueError(
-                f"unknown column '{heading:.60}'; did you mean '{nearest}'? Start its name with {IGNORED} to ignore it"
-            )
         if name and name in names:
             raise ValueError(f"{name} is given twice")
+        if not name and heading and (heading.startswith(OWN) or heading.casefold() == own.casefold()):
+            name = OWN + heading.removeprefix(OWN).strip()
+        elif not name and heading:
+            unknown.append(heading[:60])
         names.append(name)
+    if unknown:
+        listed = " ".join(map(_unknown_column, unknown[:UNKNOWN_SHOWN]))
+        raise ValueError(f"{listed} Start a column's name with {OWN} to keep it as your own")
     return names
 
 
+def _unknown_column(heading: str) -> str:
+    nearest = difflib.get_close_matches(heading.lower(), COLUMNS.values(), 1, 0.7)
+    return f"unknown column {heading!r}" + (f"; did you mean '{nearest[0]}'?" if nearest else ".")
+
+
 def parse_size(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"\s*(\d+)\s*[xX×*]\s*(\d+)\s*", text)):
-        raise ValueError(f"size '{text}' is not WIDTHxHEIGHT, such as 1024x768")
+    if not (match := re.fullmatch(r"\s*(\d{1,9})\s*[xX×*]\s*(\d{1,9})\s*", text)):
+        raise ValueError(f"size {text[:60]!r} is not WIDTHxHEIGHT, such as 1024x768")
     return int(match[1]), int(match[2])
 
 
 def read_cells(cells: Iterable[tuple[str | None, Any]], folder: Path, thousands: str = "") -> dict[str, Any]:
-    """As the client's keywords. `thousands` is the mark that this file's kind would group digits with, if known."""
+    """As the client's keywords, with any of the user's own cells under `OWN`.
+
+    `thousands` is the mark that this file's kind would group digits with, if known.
+    """
     options: dict[str, Any] = {}
+    own: dict[str, Any] = {}
     for name, value in cells:
         if name is None or value is None:
+            continue
+        if name.startswith(OWN):
+            own[name.removeprefix(OWN)] = value.strip() if isinstance(value, str) else value
             continue
         if name == "use_lora" and isinstance(value, list | dict):
             value = " ".join(f"{item}:{value[item]}" if isinstance(value, dict) else str(item) for item in value)
@@ -67,7 +87,8 @@ def read_cells(cells: Iterable[tuple[str | None, Any]], folder: Path, thousands:
                 raise ValueError(f"size and {name} disagree; give one of them")
     if options and "prompt" not in options:
         raise ValueError("the prompt is empty")
-    return options
+    own = {name: value for name, value in own.items() if value != ""}
+    return options | {OWN: own} if options and own else options
 
 
 def _value(name: str, text: str, folder: Path, thousands: str) -> Any:
@@ -77,9 +98,13 @@ def _value(name: str, text: str, folder: Path, thousands: str) -> Any:
     if kind in (Kind.TEXT, Kind.NAME):
         return _prompt(name, text)
     if kind is Kind.ADAPTER:
-        return tuple(re.findall(r"[^\s,;|]+", re.sub(r":([+-]?\d+),(\d)", r":\1.\2", text.replace(": ", ":"))))
+        return tuple(
+            re.findall(r"[^\s,;|]+", re.sub(r":([+-]?\d+),(\d+)(?![^\s,;|])", r":\1.\2", text.replace(": ", ":")))
+        )
     if kind is Kind.PICTURE:
         return _files(name, text, folder) if OPTIONS[name].repeated else _file(name, text, folder)
+    if len(text) > LONGEST_NUMBER:
+        raise ValueError(f"{name} {text[:20]!r}… is not a number")
     if kind is Kind.NUMBER:
         return _real(name, text)
     return _whole(name, text, thousands)
@@ -93,7 +118,7 @@ def _find(text: str, folder: Path) -> Path | None:
 def _file(name: str, text: str, folder: Path) -> Path:
     if path := _find(text, folder):
         return path
-    raise ValueError(f"{name} '{text}' is not a file; a relative path starts from {folder.absolute()}")
+    raise ValueError(f"{name} {text[:300]!r} is not a file; a relative path starts from {folder.absolute()}")
 
 
 def _files(name: str, text: str, folder: Path) -> tuple[Path, ...]:
@@ -119,7 +144,7 @@ def _real(name: str, text: str) -> float:
         raise ValueError(f"{name} '{text}' could be 1 or 1000; write one of those")
     plain = text.replace(",", ".")
     if not re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", plain) or not math.isfinite(float(plain)):
-        raise ValueError(f"{name} '{text:.60}' is not a number from 0 up")
+        raise ValueError(f"{name} {text!r} is not a number from 0 up")
     return float(plain)
 
 
@@ -135,4 +160,4 @@ def _whole(name: str, text: str, thousands: str) -> int:
         return int(plain[1])
     if plain or re.fullmatch(r"[\d.,]+[eE]\+?\d+", text):
         raise ValueError(f"{name} '{text}' may have lost digits in a spreadsheet; format the column as text")
-    raise ValueError(f"{name} '{text:.60}' is not a whole number from 0 up")
+    raise ValueError(f"{name} {text!r} is not a whole number from 0 up")

@@ -14,6 +14,7 @@ from ...api.files import UNFINISHED, locked, whole_file
 FORMAT_VERSION = 1
 NAME, LOCK = "manifest.jsonl", ".manifest.lock"
 OUTPUT_NAME = re.compile(r"(\d+)(-\d+)?\.(png|mp4)")
+NAMED_OUTPUT = re.compile(r"\w[\w.-]*\.(png|mp4)")
 
 
 class ManifestError(ValueError):
@@ -29,6 +30,16 @@ class Entry:
     seed: int | None  # None unless it was drawn at random
     line: int
     model: Mapping[str, str] | None  # None unless the row is done and its files are whole
+    name: str | None  # of its files, where that came from a column
+
+    @property
+    def identity(self) -> str:
+        return identity(self.key, self.name)
+
+
+def identity(key: str, name: str | None) -> str:
+    """What makes a row the same one in another run."""
+    return key if name is None else f"named {name.casefold()}"
 
 
 class Manifest:
@@ -55,6 +66,11 @@ class Manifest:
         """The row is now on another line of the prompt file."""
         if (entry := self.entries[number]).line != line:
             entry.line, self._untidy = line, True
+
+    def annotate(self, number: int, extra: Mapping[str, Any] | None) -> None:
+        """The user's own cells may change without the row being done again."""
+        if (record := self.record(number)).pop("extra", None) != extra:
+            self.append(record | ({"extra": extra} if extra else {}))
 
     def tidy(self) -> None:
         """Leave one record a row, in order. Nothing may be appended afterwards."""
@@ -92,13 +108,13 @@ class Manifest:
             version = record["format_version"]
             raise ManifestError(f"{self.folder / NAME} has format version {version}; upgrade Quadtone to read it")
         # These names get deleted when their row changes, so they must not lead anywhere else.
-        if not all(OUTPUT_NAME.fullmatch(name) for name in record["files"]):
+        if not all(OUTPUT_NAME.fullmatch(name) or NAMED_OUTPUT.fullmatch(name) for name in record["files"]):
             raise ValueError
         model = None
         if record["status"] == "done" and all(self._size(name) == size for name, size in record["files"].items()):
             model = self._models.setdefault(repr(record["model"]), dict(record["model"]))
         seed = int(record["seed"]) if record.get("random_seed", True) else None
-        entry = Entry(offset, str(record["key"]), seed, int(record["line"]), model)
+        entry = Entry(offset, str(record["key"]), seed, int(record["line"]), model, record.get("name"))
         self.entries[int(record["number"])] = entry
 
     def _size(self, name: str) -> int | None:
@@ -130,4 +146,4 @@ def open_manifest(folder: Path) -> Iterator[Manifest]:
 
 
 def _encode(record: dict[str, Any]) -> bytes:
-    return json.dumps(record, ensure_ascii=False, default=str).encode() + b"\n"
+    return json.dumps(record, ensure_ascii=False, default=str).encode(errors="backslashreplace") + b"\n"

@@ -12,16 +12,18 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ...api.logs import one_line
-from ...api.options import PICTURES
+from ...api.options import OPTIONS, PICTURES
 from ...api.text import CONTROL, NotText, read_text
 from ..exchange import build_request
-from .cells import columns, known_column, read_cells
+from .cells import OWN, columns, known_column, read_cells
 
 TABLES, JSON = (".csv", ".tsv", ".tab"), (".jsonl", ".ndjson", ".json")
 DELIMITERS = ",;\t|"
 ONE_COLUMN = "\x1f"  # as a delimiter; no file that gets this far holds it
 THOUSANDS = {",": ",", ";": "."}  # by delimiter: spreadsheets use semicolons where the comma is the decimal mark
+LARGEST_FILE = 256 << 20
 HEADER_WITHIN = 50  # lines
+DEEPEST = 16  # of a JSON cell
 PROBLEMS_SHOWN = 10
 BETWEEN_OBJECTS = re.compile(r"[\s,\[\]]*")  # so that one JSON array reads as well
 JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
@@ -40,9 +42,12 @@ class PromptFileError(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One request of a prompt file."""
+
     line: int
     prompt: str
     settings: tuple[tuple[str, Any], ...] = ()
+    extra: dict[str, Any] | None = None  # the user's own cells
 
     @property
     def options(self) -> dict[str, Any]:
@@ -71,18 +76,18 @@ class Problems:
 Unread = Iterator[tuple[int, Callable[[], dict[str, Any]]]]
 
 
-def read_prompts(path: Path, encoding: str | None = None) -> list[Row]:
-    """Every row, or an error that names the lines at fault."""
+def read_prompts(path: Path, encoding: str | None = None, own: str = "") -> list[Row]:
+    """Every row, or an error that names the lines at fault. `own` is a column to keep although it has no #."""
     rows, problems, shared = list[Row](), Problems(path), dict[Any, Any]()
     try:
-        for line, read in _rows(path, _lines(read_text(path, encoding))):
+        for line, read in _rows(path, _lines(read_text(path, LARGEST_FILE, encoding)), own):
             try:
                 if options := read():
-                    prompt = options.pop("prompt")
+                    prompt, extra = options.pop("prompt"), options.pop(OWN, None)
                     build_request(prompt, {name: value for name, value in options.items() if name not in PICTURES})
                     # Most columns have few distinct values, and rows can share those.
                     pairs = (pair if pair[0] == "seed" else shared.setdefault(pair, pair) for pair in options.items())
-                    rows.append(Row(line, prompt, tuple(pairs)))
+                    rows.append(Row(line, prompt, tuple(pairs), extra))
             except ValueError as error:
                 problems.add(BadLine(line, str(error)))
     except OSError as error:
@@ -106,17 +111,17 @@ def _lines(text: str) -> TextIO:
     return io.TextIOWrapper(io.BytesIO(CODE_FENCE.sub("", text).encode()), "utf-8")
 
 
-def _rows(path: Path, file: TextIO) -> Unread:
+def _rows(path: Path, file: TextIO, own: str) -> Unread:
     suffix, top = path.suffix.lower(), list(islice(file, HEADER_WITHIN))
     file.seek(0)
     first = next((line.strip() for line in top if line.strip()), "")
     if suffix in JSON or JSON_START.match("".join(top)):
-        return _json_rows(file.read(), path.parent)
+        return _json_rows(file.read(), path.parent, own)
     known, line, delimiter = _find_header(top)
     # Excel's "Unicode Text" is a table named .txt.
     if known > 1 or (known and (suffix in TABLES or delimiter == "\t")):
         _check_title(top[: line - 1], suffix in TABLES or delimiter == "\t")
-        return _table_rows(file, line, delimiter, path.parent)
+        return _table_rows(file, line, delimiter, path.parent, own)
     if first and (suffix in TABLES or ("\t" in first and any(map(known_column, first.split("\t"))))):
         raise BadLine(1, "no header with a 'prompt' column was found. Add one, or give only prompts, in a .txt file")
     if known_column(first) == "prompt":
@@ -146,34 +151,38 @@ def _check_title(lines: list[str], surely_table: bool) -> None:
         raise BadLine(len(lines) + 1, SECOND_HEADER)
 
 
-def _as_header(cells: list[str], delimiter: str) -> list[str | None] | None:
+def _as_header(cells: list[str], delimiter: str, own: str) -> list[str | None] | None:
     """The columns, if this row names some and holds nothing else."""
     if not any("prompt" in cell.lower() for cell in cells):
         return None
     if delimiter == ONE_COLUMN:
         cells = re.split(f"[{DELIMITERS}]", cells[0])
     try:
-        names = columns(cells)
+        names = columns(cells, own)
     except ValueError:
         return None
     return names if "prompt" in names else None
+
+
+def _settings(names: list[str | None]) -> list[str | None]:
+    return [name if name in OPTIONS or name == "size" else None for name in names]
 
 
 def _reader(lines: Iterable[str], delimiter: str, strict: bool = True) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
-def _table_rows(file: TextIO, first: int, delimiter: str, folder: Path) -> Unread:
+def _table_rows(file: TextIO, first: int, delimiter: str, folder: Path, own: str) -> Unread:
     reader, line = _reader(islice(file, first - 1, None), delimiter), first
     widths: dict[int, int] = {}  # the first line with each number of cells
     try:
         headings = [cell.strip() for cell in next(reader)]
-        names = columns(headings)
+        names = columns(headings, own)
         line += 1
         for cells in reader:
             # Files that were joined repeat their header.
-            if header := _as_header(cells, delimiter):
-                if header != names:
+            if header := _as_header(cells, delimiter, own):
+                if _settings(header) != _settings(names):
                     raise ValueError(SECOND_HEADER)
             elif any(map(str.strip, cells)):
                 if not any(map(str.strip, cells[len(names) :])):  # otherwise the row is refused for that
@@ -199,19 +208,16 @@ def _table_row(
         is_row_number = index == 0 and cell.isdigit()  # as pandas and R write them
         if cell and not (headings[index : index + 1] or [""])[0] and not is_row_number:
             raise ValueError(
-                f"'{cell:.60}' is in a column with no name. Put quotes around a cell that has {delimiter!r}"
+                f"{cell[:60]!r} is in a column with no name. Put quotes around a cell that has {delimiter!r}"
             )
-    options = read_cells(zip(names, cells, strict=False), folder, THOUSANDS.get(delimiter, ""))
-    if len(options) > 1 and re.fullmatch(r"(?i)(grand |sub)?(totals?|sum):?", options["prompt"]):
-        raise ValueError(f"'{options['prompt']}' could be a prompt or a row of totals. Delete it, or reword it")
-    return options
+    return read_cells(zip(names, cells, strict=False), folder, THOUSANDS.get(delimiter, ""))
 
 
 class _Pairs(list[tuple[str, Any]]):
     """A JSON object that keeps a key given twice."""
 
 
-def _json_rows(text: str, folder: Path) -> Unread:
+def _json_rows(text: str, folder: Path, own: str) -> Unread:
     # Python writes NaN for a table's empty cell.
     decoder = json.JSONDecoder(object_pairs_hook=_Pairs, parse_constant=lambda word: None if word == "NaN" else word)
     line, start, end = 1, 0, 0
@@ -221,16 +227,26 @@ def _json_rows(text: str, folder: Path) -> Unread:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             raise BadLine(line, f"it is not JSON: {error}") from None
-        yield line, partial(_json_row, value, folder)
+        yield line, partial(_json_row, value, folder, own)
 
 
-def _json_row(value: Any, folder: Path) -> dict[str, Any]:
+def _plain(value: Any, room: int = DEEPEST) -> Any:
+    if not isinstance(value, list):
+        return value
+    if not room:
+        raise ValueError(f"it is nested deeper than the limit of {DEEPEST}")
+    if isinstance(value, _Pairs):
+        return {key: _plain(item, room - 1) for key, item in value}
+    return [_plain(item, room - 1) for item in value]
+
+
+def _json_row(value: Any, folder: Path, own: str) -> dict[str, Any]:
     if isinstance(value, str):
         return read_cells([("prompt", value)], folder)
     if not isinstance(value, _Pairs):
-        raise ValueError(f'{json.dumps(value)} is not an object such as {{"prompt": "a heron"}}')
-    items = (dict(item) if isinstance(item, _Pairs) else item for _, item in value)
-    cells = list(zip(columns(key for key, _ in value), items, strict=True))
+        raise ValueError(f'{value!r:.60} is not an object such as {{"prompt": "a heron"}}')
+    items = (_plain(item) for _, item in value)
+    cells = list(zip(columns((key for key, _ in value), own), items, strict=True))
     options = read_cells(cells, folder)
     if options and ("negative_prompt", " ") in cells:  # the usual way to turn on Qwen-Image's guidance
         options["negative_prompt"] = " "

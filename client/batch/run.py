@@ -1,5 +1,6 @@
 """Sends a batch's rows to a server, several at a time, and stores what comes back."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -32,6 +33,8 @@ def window(info: InfoResponse) -> int:
 
 @dataclass
 class Batch:
+    """One run over the rows that are left."""
+
     client: Client
     manifest: Manifest
     defaults: Mapping[str, Any]
@@ -81,6 +84,11 @@ class Batch:
         old = dict.fromkeys(before.get("files", ()))
         try:
             result = future.result()
+            stem = task.name or f"{task.number:06}"
+            paths = numbered(Path(f"{stem}.{result.outputs[0].format}"), len(result.outputs))
+            for path in (self.manifest.folder / path for path in paths if path.name not in old):
+                if os.path.lexists(path):
+                    raise ValueError(f"{path} exists, and is not this row's; move it away")
         except (RequestError, ValueError) as error:
             if isinstance(error, RequestError) and error.code() in EVERY_ROW_WOULD_FAIL:
                 raise
@@ -90,7 +98,6 @@ class Batch:
             else:
                 self._record(task, "failed", old, error=str(error))
             return str(error)
-        paths = numbered(Path(f"{task.number:06}.{result.outputs[0].format}"), len(result.outputs))
         new = {path.name: len(output.data) for path, output in zip(paths, result.outputs, strict=True)}
         # If the run is killed from here on, the old record must not vouch for the new files.
         self._record(task, "writing", old | new)
@@ -104,4 +111,5 @@ class Batch:
     def _record(self, task: Task, status: str, files: Mapping[str, int | None], **more: Any) -> None:
         where = {"number": task.number, "line": task.row.line, "status": status, "files": files}
         request = {"prompt": task.row.prompt, **self._options(task), "random_seed": task.random_seed}
+        more |= {key: value for key, value in (("name", task.name), ("extra", task.row.extra)) if value}
         self.manifest.append(where | request | {"key": task.key, "model": self.model} | more)

@@ -13,17 +13,20 @@ from typing import Any
 
 from ...api.options import PICTURES
 from ...protos.v1.api_pb2 import InfoResponse
-from .manifest import OUTPUT_NAME, Manifest
+from .manifest import OUTPUT_NAME, Manifest, identity
 from .prompts import Row
 
 
 @dataclass(frozen=True, slots=True)
 class Task:
+    """A row that is to be done."""
+
     row: Row
     number: int  # names its files
     key: str  # a digest of its request
     seed: int
     random_seed: bool
+    name: str | None = None  # for its files, in place of the number
 
 
 def digest(value: object) -> str:
@@ -41,18 +44,24 @@ def served_model(info: InfoResponse) -> dict[str, str]:
 
 
 def pending_tasks(
-    rows: Sequence[Row], defaults: Mapping[str, Any], model: Mapping[str, str], manifest: Manifest
+    rows: Sequence[Row],
+    defaults: Mapping[str, Any],
+    model: Mapping[str, str],
+    manifest: Manifest,
+    names: Sequence[str | None] | None = None,
 ) -> list[Task]:
-    """The rows that are not done yet with this request and this model."""
-    keys, tasks = _keys(rows, defaults), []
-    for row, key, number in zip(rows, keys, _numbers(keys, manifest), strict=True):
+    """The rows that are not done yet with this request, this model and this name."""
+    keys, names, tasks = _keys(rows, defaults), names or [None] * len(rows), []
+    numbers = _numbers(list(map(identity, keys, names)), manifest)
+    for row, key, name, number in zip(rows, keys, names, numbers, strict=True):
         entry = manifest.entries.get(number)
-        if entry and entry.key == key and entry.model and _same(entry.model, model):
+        if entry and (entry.key, entry.name) == (key, name) and entry.model and _same(entry.model, model):
+            manifest.annotate(number, row.extra)
             manifest.move(number, row.line)
             continue
         options = {**defaults, **row.options}
         drawn = entry.seed if entry and entry.seed is not None else secrets.randbelow(1 << 32)
-        tasks.append(Task(row, number, key, options.get("seed", drawn), "seed" not in options))
+        tasks.append(Task(row, number, key, options.get("seed", drawn), "seed" not in options, name))
     return tasks
 
 
@@ -66,12 +75,14 @@ def _keys(rows: Sequence[Row], defaults: Mapping[str, Any]) -> list[str]:
     def contents(picture: Path) -> str:
         return hashlib.sha256(picture.read_bytes()).hexdigest()
 
-    def identity(given: Path | Sequence[Path]) -> str | list[str]:
+    def fingerprint(given: Path | Sequence[Path]) -> str | list[str]:
         return contents(given) if isinstance(given, Path) else list(map(contents, given))
 
     def key(row: Row) -> str:
         options = {**defaults, **row.options}
-        return digest([row.prompt, options | {name: identity(options[name]) for name in PICTURES if name in options}])
+        return digest(
+            [row.prompt, options | {name: fingerprint(options[name]) for name in PICTURES if name in options}]
+        )
 
     return list(map(key, rows))
 
@@ -79,10 +90,10 @@ def _keys(rows: Sequence[Row], defaults: Mapping[str, Any]) -> list[str]:
 def _numbers(keys: Sequence[str], manifest: Manifest) -> list[int]:
     """A row keeps its number wherever it has moved. A new or edited one takes its position, if that is free."""
     places = range(1, len(keys) + 1)
-    unmoved = {at for at in places if (entry := manifest.entries.get(at)) and entry.key == keys[at - 1]}
+    unmoved = {at for at in places if (entry := manifest.entries.get(at)) and entry.identity == keys[at - 1]}
     moved: dict[str, list[int]] = {}
     for number in sorted(manifest.entries.keys() - unmoved, reverse=True):
-        moved.setdefault(manifest.entries[number].key, []).append(number)
+        moved.setdefault(manifest.entries[number].identity, []).append(number)
     kept = [at if at in unmoved else moved[key].pop() if moved.get(key) else 0 for at, key in enumerate(keys, 1)]
     # A file that looks like an output, but is not in the manifest, is somebody else's.
     present = {int(found[1]) for found in map(OUTPUT_NAME.fullmatch, os.listdir(manifest.folder)) if found}

@@ -14,6 +14,7 @@ from .lazy import Lazy
 
 GGUF = ".gguf"
 WEIGHTS = (".safetensors", GGUF)  # how the names of files of weights end
+LARGEST_JSON, DEEPEST_JSON = 64 << 20, 32
 # A second copy of the same weights, such as model.fp16.safetensors.
 VARIANT = re.compile(r"\.(fp16|fp32|bf16|non_ema|ema)[.-]")
 
@@ -64,18 +65,29 @@ def open_checkpoint(path: Path, remote: Mapping[Path, File] | None = None) -> Ch
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
+        if path.stat().st_size > LARGEST_JSON:
+            raise CheckpointError(f"{path} is larger than the limit of {LARGEST_JSON >> 20} MiB")
         return parse_json(path.read_bytes(), str(path))
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error}") from error
 
 
 def parse_json(text: str | bytes, origin: str) -> dict[str, Any]:
+    too_deep = CheckpointError(f"{origin} is nested deeper than the limit of {DEEPEST_JSON}")
     try:
         value = json.loads(text)
     except ValueError as error:
         raise CheckpointError(f"cannot read {origin}: {error}") from error
+    except RecursionError:
+        raise too_deep from None
     if not isinstance(value, dict):
         raise CheckpointError(f"{origin} does not hold a JSON object")
+    level: list[Any] = [value]
+    for _ in range(DEEPEST_JSON):
+        members = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
+        level = [item for item in members if isinstance(item, dict | list)]
+    if level:
+        raise too_deep
     return value
 
 

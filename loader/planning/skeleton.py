@@ -1,6 +1,7 @@
 """Builds a stock diffusers or transformers model whose parameters are on the meta device."""
 
 import importlib
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +10,9 @@ from torch import nn
 
 from ..architectures import ARCHITECTURES, STAND_INS
 from ..errors import CheckpointError
+
+MOST_LAYERS = 1024  # building a model takes time for each, before any tensor is compared with it
+LAYER_COUNT = re.compile(r"layers|blocks|depth")
 
 
 def build_skeleton(config: dict[str, Any], dtype: torch.dtype, class_name: str | None = None) -> nn.Module:
@@ -27,6 +31,7 @@ def build_skeleton(config: dict[str, Any], dtype: torch.dtype, class_name: str |
     config = {key: value for key, value in config.items() if key != "quantization_config"}
     if name in ARCHITECTURES:
         config = ARCHITECTURES[name].adopt_config(config)
+    _check_depth(config)
     default = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
@@ -40,6 +45,16 @@ def build_skeleton(config: dict[str, Any], dtype: torch.dtype, class_name: str |
     if library == "transformers":
         model.tie_weights()
     return model.eval().requires_grad_(False)
+
+
+def _check_depth(config: dict[str, Any]) -> None:
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _check_depth(value)
+        elif LAYER_COUNT.search(str(key)):
+            for count in value if isinstance(value, list) else [value]:
+                if isinstance(count, int) and count > MOST_LAYERS:
+                    raise CheckpointError(f"config.json has {key}={count}; the limit is {MOST_LAYERS}")
 
 
 def _kept_in_float32(model: Any, library: str, dtype: torch.dtype) -> Iterable[str]:

@@ -23,6 +23,7 @@ EXPECTED = Config(
     drain_timeout=12.5,
     stages={"denoise": {"tp": 2, "gpu_share": 0.5}},
 )
+ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9))
 FORMS = {
     "clean": CLEAN,
     "upper case": CLEAN.upper(),
@@ -84,7 +85,7 @@ def test_a_flag_replaces_one_setting_and_leaves_its_neighbours(load):
         ("tp: 2\nstages: {denoise: {tp: 4}}", "tp and stages disagree"),
         ("tp: true", "tp is 'true'; it should be a valid integer"),
         ("tp: 0", "greater than or equal to 1"),
-        ("quantization: int3", "'fp8' or 'mxfp4'"),
+        ("quantization: int3", "'fp8', 'int8' or 'mxfp4'"),
         ("drain_timeout: 1,000", "drain_timeout is '1,000'"),
         ("load_timeout: 7.200", "load_timeout is '7.200', which could be thousands or a decimal"),
         ("tp: 2\n---\ntp: 4", "line 2: expected a single document"),
@@ -94,6 +95,12 @@ def test_a_flag_replaces_one_setting_and_leaves_its_neighbours(load):
         ("format_version: 2\nnew_key: 1", "format version 2; upgrade"),
         ("stages:\n  denoise:\n\ttp: 2", "line 3: indent with spaces or with tabs, not both"),
         ("tp: 2\nmodel: a: b", "line 2: "),
+        pytest.param(ALIAS_BOMB, "more than the limit of 10,000 values", id="alias bomb"),
+        pytest.param("ignore: " + "[" * 5000, "nested deeper than the limit of 16", id="deep"),
+        pytest.param("tp: 1" + " " * 100_000 + "x", "it should be a valid integer", id="spaces"),
+        pytest.param("#" * (2 << 20), "larger than the limit of 1 MiB", id="large"),
+        ("stages: &a {denoise: *a}", "line 1: an alias refers to the value that holds it"),
+        ("warm_up: !!bool maybe", "line 1: the value is not a valid !!bool"),
         ("- tp", "must hold `key: value` lines"),
         (b"PK\x03\x04\x14\x00", "it is not text"),
     ],

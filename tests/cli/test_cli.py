@@ -78,6 +78,18 @@ def test_the_exit_status_tells_bad_input_from_a_failed_run(monkeypatch):
     assert "is not available" in error_of("status", "--server", f"127.0.0.1:{free_port()}", status=1)
 
 
+def test_help_groups_the_flags_and_cuts_nothing_off():
+    sections = re.split(r"(?m)^(\w[\w ]+):$", CliRunner().invoke(app, ["generate", "--help"]).stdout)
+    under = dict(zip(sections[1::2], sections[2::2], strict=True))
+    for heading, name in {"Request": "--steps", "Model": "--tp", "Connection": "--server"}.items():
+        assert f"  {name} " in under[f"{heading} options"]
+    assert "..." not in CliRunner().invoke(app, ["--help"]).stdout.partition("Commands:")[2]
+
+
+def test_an_escape_in_the_users_text_does_not_reach_the_terminal():
+    assert r"a\x1b[2Jb" in error_of("generate", "a", "-o", "a\x1b[2Jb.gif")
+
+
 def test_the_version():
     assert CliRunner().invoke(app, ["--version"]).stdout == f"quadtone {importlib.metadata.version('quadtone')}\n"
 

@@ -72,7 +72,13 @@ def test_each_row_gives_one_file_and_one_record_and_no_prompt_becomes_a_path(fol
     folder.write(*prompts)
     folder.run("--steps", "2")
     names = [f"00000{number}.png" for number in range(1, 6)]
-    assert sorted(path.name for path in tmp_path.rglob("*")) == [*names, "manifest.jsonl", "out", "prompts.csv"]
+    assert sorted(path.name for path in tmp_path.rglob("*")) == [
+        *names,
+        "gallery.html",
+        "manifest.jsonl",
+        "out",
+        "prompts.csv",
+    ]
     assert "of 5 rows" in folder.said
     with service.client() as client:
         for line, (record, prompt, name) in enumerate(zip(folder.records(), prompts, names, strict=True), 2):
@@ -81,6 +87,46 @@ def test_each_row_gives_one_file_and_one_record_and_no_prompt_becomes_a_path(fol
             expected = {"format_version": 1, "line": line, "status": "done", "prompt": prompt, "steps": 2}
             assert record.items() >= (expected | {"files": {name: len(again)}}).items()
     assert len({record["seed"] for record in folder.records()}) == 5
+
+
+def test_the_users_own_columns_are_recorded_and_change_without_new_work(folder):
+    folder.write("a,for Ana", "b,", header="prompt,# note")
+    folder.run()
+    assert [record.get("extra") for record in folder.records()] == [{"note": "for Ana"}, None]
+    folder.write("a,", "b,<b>bold</b>", header="prompt,# note")
+    assert folder.run() == []
+    assert [record.get("extra") for record in folder.records()] == [None, {"note": "<b>bold</b>"}]
+    page = (folder.out / "gallery.html").read_text()
+    assert ('src="000002.png"' in page, "&lt;b&gt;bold" in page, "<b>" in page) == (True, True, False)
+    (folder.out / "gallery.html").write_text("mine")
+    folder.run()
+    assert (folder.out / "gallery.html").read_text() == "mine"
+
+
+def test_files_are_named_from_a_column_and_stay_in_the_folder(folder):
+    folder.write("a,../../up", "b,Öl 1.5", "c,-rf", header="prompt,SKU")
+    folder.run("--name-from", "sku")
+    first = folder.pictures()
+    assert {name: notes(data)["prompt"] for name, data in first.items()} == {
+        "up.png": "a",
+        "Öl_1.5.png": "b",
+        "rf.png": "c",
+    }
+    folder.write("c,up", "b,Öl 1.5", "a,rf", header="prompt,SKU")
+    assert folder.run("--name-from", "SKU") == ["a", "c"]
+    assert [notes(folder.pictures()[name])["prompt"] for name in ("up.png", "rf.png")] == ["c", "a"]
+
+
+def test_a_name_never_costs_another_file(folder):
+    folder.write("a,x", "b,X", "c,", header="prompt,#id")
+    assert folder.run("--name-from", "id", status=2) == []
+    assert "line 3: its file would be named X, as that of line 2 is" in folder.said
+    assert "line 4: it has nothing in the column 'id'" in folder.said
+    folder.write("a,x", header="prompt,#id")
+    folder.out.mkdir()
+    (folder.out / "x.png").write_bytes(b"mine")
+    folder.run("--name-from", "id", status=1)
+    assert folder.pictures() == {"x.png": b"mine"}
 
 
 def test_a_row_wins_over_a_flag(folder):
@@ -295,7 +341,8 @@ def test_a_stopped_batch_resumes(tmp_path, stop, status):
         assert set(folder.run()) == set("abcdefgh") - {notes(data)["prompt"] for data in first.values()}
     assert folder.pictures().items() > first.items()
     assert [record["status"] for record in folder.records()] == ["done"] * 8
-    assert len(list(folder.out.iterdir())) == 9
+    assert {path.name for path in folder.out.iterdir()} == {*folder.pictures(), "gallery.html", "manifest.jsonl"}
+    assert len(folder.pictures()) == 8
 
 
 def test_a_file_replaced_just_before_a_crash_is_not_taken_for_the_old_one(folder, monkeypatch):

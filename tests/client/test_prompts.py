@@ -121,6 +121,10 @@ def test_cells_are_read_as_spreadsheets_write_them(read, tmp_path):
     assert read("p.jsonl", lines) == [("a", {"use_lora": ("ink:0.5",)})] * 2
 
 
+def test_nothing_is_guessed_from_a_prompt_or_an_adapters_name(read):
+    assert read("p.csv", "prompt;use_lora\nsum;ink:1,3d\n") == [("sum", {"use_lora": ("ink:1", "3d")})]
+
+
 def test_json_can_give_a_blank_negative_prompt(read):
     lines = '{"prompt": "a", "negative_prompt": " "}\n{"prompt": "a", "negative_prompt": ""}'
     assert read("p.jsonl", lines) == [("a", {"negative_prompt": " "}), ("a", {})]
@@ -146,7 +150,10 @@ def test_the_largest_seed_keeps_every_digit(read):
         ("p.csv", "prompt,guidance\na,1e999\n", "line 2: guidance '1e999' is not a number"),
         ("p.csv", "prompt,seed\na,-1\n", "line 2: seed '-1' is not a whole number from 0 up"),
         ("p.csv", f"prompt,seed\na,{2**63}\n", "line 2: seed cannot be"),
-        ("p.csv", "prompt,seed\na,1\nTotal,1\n", "line 3: 'Total' could be a prompt or a row of totals"),
+        ("p.csv", "prompt,SKU,stpes\na,1,2\n", "unknown column 'SKU'. unknown column 'stpes'; did you mean 'steps'?"),
+        pytest.param("p.csv", f"prompt,guidance\na,{'1' * 100_000}x\n", "is not a number", id="long number"),
+        pytest.param("p.jsonl", f'{{"prompt": "a", "#x": {"[" * 17}{"]" * 17}}}', "nested deeper", id="deep"),
+        pytest.param("p.jsonl", f'{{"prompt": {"[" * 100_000}', "line 1: it is not JSON", id="very deep"),
         ("p.csv", "prompt,seed\n,1\n", "line 2: the prompt is empty"),
         ("p.csv", "prompt,size,width\na,64x64,32\n", "line 2: size and width disagree"),
         ("p.csv", "prompt,first_frame\na,gone.png\n", "line 2: first_frame 'gone.png' is not a file"),

@@ -41,13 +41,19 @@ def test_a_checkpoint_computes_what_it_computed(method):
         assert (relative_error(result, then) <= 1e-5) == (name == method)
 
 
+def records(folder):
+    return map(json.loads, (folder / "manifest.jsonl").read_text().splitlines())
+
+
 def run_again(name, folder, *flags):
     out = shutil.copytree(SAMPLES / name, folder / name)
     arguments = "batch", SAMPLES / "prompts.csv", "--out", out, "--steps", 4, *flags
     result = CliRunner().invoke(app, list(map(str, arguments)))
     assert (result.exit_code, result.stderr) == (0, "2 rows: 2 already done, 0 to do\n")
-    for path in (SAMPLES / name).iterdir():
+    for path in (SAMPLES / name).glob("*.png"):
         assert (out / path.name).read_bytes() == path.read_bytes()
+    for then, now in zip(records(SAMPLES / name), records(out), strict=True):
+        assert now.items() >= then.items()
 
 
 def test_a_finished_batch_is_not_redone(tmp_path):

@@ -151,12 +151,21 @@ def test_options_that_cannot_be_honoured_are_refused(settings, message):
         ("model_index.json", {"_class_name": "StableDiffusionPipeline"}, "StableDiffusionPipeline, which is not supp"),
         ("tokenizer_2/tokenizer.json", None, "tokenizer_2: .* no vocabulary"),
         ("vae/diffusion_pytorch_model.safetensors", None, "vae: .* has no .safetensors"),
+        ("tokenizer_2/tokenizer.json", "{}", "tokenizer_2: cannot load"),
+        ("model_index.json", {"_class_name": "FluxPipeline", "text_encoder": 5}, "text_encoder is 5 in the index"),
+        ("scheduler/scheduler_config.json", {"shift": "x"}, "scheduler_config.json has shift='x'; it must be a number"),
+        ("scheduler/scheduler_config.json", "[]", "scheduler_config.json does not hold a JSON object"),
+        ("transformer/config.json", {"_class_name": "X", "num_layers": 10**6}, "num_layers=1000000; the limit is"),
+        pytest.param("vae/config.json", '{"a":' * 40 + "1" + "}" * 40, "nested deeper", id="deep"),
+        pytest.param("vae/config.json", "[" * 100_000, "nested deeper", id="very deep"),
         ("quadtone.json", {"format_version": 2}, "format version 2"),
         ("quadtone.json", {"defaults": {"width": 33}}, "quadtone.json: width is 33"),
     ],
 )
 def test_a_damaged_folder_is_refused(tiny_flux, tmp_path, path, content, message):
     folder = shutil.copytree(tiny_flux, tmp_path / "model")
-    (folder / path).write_text(json.dumps(content)) if content else (folder / path).unlink()
+    (folder / path).write_text(content if isinstance(content, str) else json.dumps(content)) if content else (
+        folder / path
+    ).unlink()
     with pytest.raises(CheckpointError, match=message):
         check_model(load_config(model=str(folder), device="cpu"))
