@@ -8,7 +8,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=quadtone/protos=protos \
 	--python_out=build/protos --pyi_out=build/protos --grpc_python_out=build/protos protos/*/*.proto
 
-.PHONY: install demo test test-slow lint types generated protos protos-current
+.PHONY: install demo gpu-wheels test test-slow lint types generated protos protos-current
 
 install: $(INSTALLED)
 
@@ -20,6 +20,13 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 demo: $(INSTALLED)
 	$(BIN)/quadtone generate "a red circle on black" --tp 2 --device cpu --seed 0 -o demo.png
+
+# For `python benchmarks/gpu --wheels build/wheels`, on a machine with Python 3.12 and no network.
+gpu-wheels:
+	rm -rf build/wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version 3.12 --implementation cp \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		--requirement benchmarks/gpu/wheels.txt --constraint constraints.txt --dest build/wheels
 
 test: $(INSTALLED)
 	$(PYTEST) -m 'not slow'

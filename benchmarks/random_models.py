@@ -99,6 +99,9 @@ class RandomModel(Model):
     def load_helper(self, name: str) -> Any:
         return self._class(name)(**self.pipeline[name][1])
 
+    def check_vocabulary(self, name: str) -> None:
+        """A tokenizer is built from its arguments, not read."""
+
     def _config(self, name: str) -> dict[str, Any]:
         cls, arguments = self.pipeline[name]
         if _library(cls) == "diffusers":

@@ -29,13 +29,13 @@ class LocalPipeline:
 
     def __init__(
         self,
-        options: ModelOptions,
+        options: ModelOptions | Model,
         device: torch.device | str = "cpu",
         check: Callable[[ModelInfo], object] | None = None,
     ) -> None:
         device = torch.device(device)
-        self.model = Model(options, device.type)
-        check_fit(preflight(self.model, {}, Target.of(device)), device, bool(options.offload))
+        self.model = options if isinstance(options, Model) else Model(options, device.type)
+        check_fit(preflight(self.model, {}, Target.of(device)), device, bool(self.model.options.offload))
         if check:
             check(self.model.info)
         self.stages = {name: load_stage(self.model, name, device) for name in STAGES}

@@ -14,12 +14,15 @@ def test_the_quality_benchmark_and_the_bundled_model():
     assert results["MXFP4"]["psnr"]["mean"] < results["FP8"]["psnr"]["mean"]
 
 
-def test_the_block_benchmark(tmp_path):
+def test_the_block_benchmark(tmp_path, monkeypatch):
     script = benchmark("quantize_block")
     script["write_transformer"](tmp_path / "dense", *script["SMALL"][0])
-    row = script["measure"](tmp_path)
-    before, after = row["peaks"]
-    assert after >= before > 0
+    # A true peak never falls, whenever it is read. A count of files shows that it is read on each side of the block.
+    monkeypatch.setitem(
+        script["measure"].__globals__, "peak_host_bytes", lambda: len([*tmp_path.rglob("*.safetensors")])
+    )
+    before, after = script["measure"](tmp_path)["peaks"]
+    assert after == before + 1
     assert (tmp_path / "out/transformer/layer_errors.json").exists()
 
 

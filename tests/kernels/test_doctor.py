@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -26,6 +27,17 @@ def run(monkeypatch):
     return lambda *arguments: CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    """Only layers take time: 40 ms for a back end, and 10 ms for the dense one."""
+    spent = []
+    monkeypatch.setattr(clinic, "time", SimpleNamespace(perf_counter=lambda: sum(spent)))
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda *tensors: spent.append(0.01))
+    with torch.nn.modules.module.register_module_forward_hook(lambda *call: spent.append(0.04)):
+        yield
+
+
+@pytest.mark.usefixtures("clock")
 def test_it_checks_and_times_every_cpu_back_end(run):
     clinic.SAMPLES["int8"] = Int8(), 0
     result = run("--json")
@@ -33,7 +45,9 @@ def test_it_checks_and_times_every_cpu_back_end(run):
     assert (result.exit_code, report["ok"]) == (0, True)
     assert {row["backend"] for row in report["checks"]} == {kernel.name for kernel in cpu.KERNELS}
     assert {row["precision"] for row in report["checks"]} == {"W4A4", "W4A8", "W8A8", "weight-only"}
-    assert all(row["error"] <= row["limit"] and row["speedup"] > 0 for row in report["checks"])
+    assert all(row["error"] <= row["limit"] for row in report["checks"])
+    times = [[row["seconds"], row["dense_seconds"], row["speedup"]] for row in report["checks"]]
+    assert times == [pytest.approx([0.04, 0.01, 0.25])] * len(times)
 
 
 def test_wrong_and_crashing_back_ends_fail_it_and_the_rest_still_run(run, monkeypatch):

@@ -54,7 +54,7 @@ def nvfp4_values(codes, scales):
 
 
 @contextlib.contextmanager
-def emulated_scaled_mm():
+def emulated_scaled_mm(allow_fast_accum=False):
     """Inside, `torch._scaled_mm` applies torch's rules for CUDA to its arguments, then computes on the CPU."""
     real = torch._scaled_mm
 
@@ -64,7 +64,7 @@ def emulated_scaled_mm():
                 torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="cuda") for t in (a, b, scale_a, scale_b)
             ]
             real(*fakes, out_dtype=out_dtype)
-        assert not use_fast_accum
+        assert allow_fast_accum or not use_fast_accum
         assert bias is None or bias.dtype == out_dtype
         if a.dtype == torch.float4_e2m1fn_x2:
             y = nvfp4_values(a, scale_a) @ nvfp4_values(b.T, scale_b).T

@@ -1,4 +1,4 @@
-"""The published sizes, on the meta device, and the benchmark of the video models."""
+"""The published sizes, on the meta device."""
 
 import importlib
 import json
@@ -91,11 +91,3 @@ def test_h3_with_svdquant_and_an_fp8_encoder_holds_40_percent_less(script):
     transformer = held("denoise", "transformer", svdquant=True)
     assert transformer + held("encode", "text_encoder", quantization="text_encoder=fp8") + vaes <= 0.6 * (dense + vaes)
     assert transformer - held("denoise", "transformer", svdquant=True, quantize_rest="fp8") >= 13e9
-
-
-def test_the_video_benchmarks_small_mode_runs_both_commands(script, capsys):
-    assert script("gpu_video").main(["--small", "--json"]) == 0
-    wan, attention, offloaded, h3, svdquant = json.loads(capsys.readouterr().out)["rows"]
-    assert wan["error"] == h3["error"] == 0 < min(attention["error"], offloaded["error"], svdquant["error"])
-    assert offloaded["weight_bytes"] < attention["weight_bytes"] == wan["weight_bytes"]
-    assert svdquant["weight_bytes"] < h3["weight_bytes"]

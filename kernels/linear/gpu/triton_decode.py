@@ -9,6 +9,7 @@ from ...backend import Problem
 from ...schemes.base import Tensors
 from .hardware import LIMITS
 from .layouts import RANK_STEP, input_group
+from .tiles import tile_for
 from .triton_numbers import from_e2m1, from_e4m3, from_e8m0, to_byte
 
 FEW_ROWS = 16
@@ -21,10 +22,10 @@ def expand(tensors: Tensors, problem: Problem, dtype: torch.dtype, fold: bool = 
 
     In 8 bits it is to be multiplied by `output_scales` and takes smoothed inputs. In 16 it is the whole layer's.
     """
-    n, k, rows = problem.out_features, problem.in_features, 64
+    n, k, tile = problem.out_features, problem.in_features, tile_for("expand", problem.target)
     # torch's allocator gives the next layer the same block, and unlike a buffer of ours it knows about streams.
     out = tensors["codes"].new_empty((n, k), dtype=dtype)
-    _expand[triton.cdiv(k, _COLUMNS), triton.cdiv(n, rows)](
+    _expand[triton.cdiv(k, tile.columns), triton.cdiv(n, tile.rows)](
         *_stored(tensors),
         tensors["output_scales"] if dtype in LIMITS else None,
         out,
@@ -32,9 +33,10 @@ def expand(tensors: Tensors, problem: Problem, dtype: torch.dtype, fold: bool = 
         k,
         LIMITS.get(dtype),
         **_constants(tensors, problem, fold),
-        ROWS=rows,
-        num_warps=8,
-        num_stages=1,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
     return out
 
@@ -54,6 +56,7 @@ def few_rows_linear(x: Tensor, tensors: Tensors, problem: Problem) -> Tensor:
         FEW_ROWS,
         **_constants(tensors, problem, fold=True),
         ROWS=rows,
+        COLUMNS=_COLUMNS,
         num_stages=2,
     )
     return out
@@ -65,7 +68,7 @@ def _stored(tensors: Tensors) -> list[Tensor | None]:
 
 def _constants(tensors: Tensors, problem: Problem, fold: bool) -> dict[str, object]:
     rank = tensors["up"].shape[1] if fold and "up" in tensors else 0
-    return {"SCHEME": problem.scheme.name, "GROUP": input_group(problem), "RANK": rank, "COLUMNS": _COLUMNS}
+    return {"SCHEME": problem.scheme.name, "GROUP": input_group(problem), "RANK": rank}
 
 
 @triton.jit

@@ -8,10 +8,10 @@ from torch import Tensor
 from ...backend import Problem
 from ...numbers import E4M3
 from ...schemes.base import Tensors
-from .hardware import stages, two_sum_step
+from .hardware import two_sum_step
 from .layouts import FP4_STEP, RANK_STEP
+from .tiles import Tile, tile_for
 
-_TILE = tl.constexpr(128)  # rows and columns of output for each program; also the height of a tile of swizzled scales
 _BAND = tl.constexpr(8)  # tiles of rows that are worked across together, so that their operands stay in the cache
 _RANK_STEP = tl.constexpr(RANK_STEP)
 
@@ -20,7 +20,7 @@ def gemm8(
     x: Tensor, codes: Tensor, scales: Tensor, weight: Tensor, tensors: Tensors, problem: Problem, group: int | None
 ) -> Tensor:
     """The layer from x's 8-bit codes and scales and an 8-bit weight. Only the low-rank branch reads x itself."""
-    out, grid, epilogue = _begin(x, tensors, problem)
+    out, grid, epilogue = _begin(x, tensors, problem, tile_for("gemm8", problem.target))
     _gemm8[grid](
         codes,
         weight,
@@ -29,15 +29,13 @@ def gemm8(
         k=problem.in_features,
         GROUP=group,
         DEPTH=min(group, two_sum_step(problem.target)) if group else 128,
-        num_warps=8,
-        num_stages=stages(problem.target),
     )
     return out
 
 
 def gemm4(x: Tensor, codes: Tensor, scales: Tensor, tensors: Tensors, problem: Problem) -> Tensor:
     """The layer from x's FP4 codes and swizzled scales."""
-    out, grid, epilogue = _begin(x, tensors, problem)
+    out, grid, epilogue = _begin(x, tensors, problem, tile_for("gemm4", problem.target))
     scale_type = E4M3 if problem.scheme.name == "nvfp4" else torch.uint8  # the type selects the instruction
     _gemm4[grid](
         codes,
@@ -48,35 +46,39 @@ def gemm4(x: Tensor, codes: Tensor, scales: Tensor, tensors: Tensors, problem: P
         row_bytes=codes.shape[1],
         GROUP=problem.scheme.input_step,
         DEPTH=FP4_STEP,
-        num_warps=8,
-        num_stages=stages(problem.target),
     )
     return out
 
 
 def finish(x: Tensor, product: Tensor, tensors: Tensors, problem: Problem, scales: Tensor | None = None) -> Tensor:
     """The epilogue alone, for a product of codes that a library made. `scales` has one entry for each token."""
-    out, grid, epilogue = _begin(x, tensors, problem)
-    _finish[grid](product.contiguous(), scales, **epilogue, num_warps=8 if "up" in tensors else 16, num_stages=1)
+    out, grid, epilogue = _begin(x, tensors, problem, Tile(128, 128, 8 if "up" in tensors else 16, 1))
+    _finish[grid](product.contiguous(), scales, **epilogue)
     return out
 
 
-def _begin(x: Tensor, tensors: Tensors, problem: Problem) -> tuple[Tensor, tuple[int], dict[str, object]]:
+def _begin(x: Tensor, tensors: Tensors, problem: Problem, tile: Tile) -> tuple[Tensor, tuple[int], dict[str, object]]:
     m, n = len(x), problem.out_features
     out = x.new_empty(m, n)
     low = x @ tensors["down"] if "down" in tensors else None
     arguments: dict[str, object] = {name: tensors.get(name) for name in ("output_scales", "up", "bias")}
     arguments |= {"low": low, "out": out, "m": m, "n": n, "RANK": 0 if low is None else low.shape[1]}
-    return out, (triton.cdiv(m, _TILE.value) * triton.cdiv(n, _TILE.value),), arguments
+    arguments |= {"ROWS": tile.rows, "COLUMNS": tile.columns, "num_warps": tile.warps, "num_stages": tile.stages}
+    return out, (triton.cdiv(m, tile.rows) * triton.cdiv(n, tile.columns),), arguments
 
 
 @triton.jit
-def _place(m: tl.tensor, n: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _place(m: tl.tensor, n: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """This program's first row and column. In int64: a long video's activations pass 2^31 elements."""
-    band_size = _BAND * tl.cdiv(n, _TILE)
+    band_size = _BAND * tl.cdiv(n, COLUMNS)
     first, index = tl.program_id(0) // band_size * _BAND, tl.program_id(0) % band_size
-    height = tl.minimum(tl.cdiv(m, _TILE) - first, _BAND)
-    return (first + index % height).to(tl.int64) * _TILE, (index // height).to(tl.int64) * _TILE
+    height = tl.minimum(tl.cdiv(m, ROWS) - first, _BAND)
+    return (first + index % height).to(tl.int64) * ROWS, (index // height).to(tl.int64) * COLUMNS
+
+
+@triton.jit
+def _offsets(HEIGHT: tl.constexpr, WIDTH: tl.constexpr, stride: tl.tensor) -> tl.tensor:
+    return tl.arange(0, HEIGHT)[:, None] * stride + tl.arange(0, WIDTH)[None, :]
 
 
 @triton.jit
@@ -121,19 +123,19 @@ def _gemm8(
     n: tl.tensor,
     k: tl.tensor,
     RANK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     GROUP: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    row, column = _place(m, n)
-    within, depths = tl.arange(0, _TILE), tl.arange(0, DEPTH)
-    rows, columns = row + within, column + within
-    offsets = within[:, None] * k + depths[None, :]
+    row, column = _place(m, n, ROWS, COLUMNS)
+    rows, columns, depths = row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
     codes, weight = codes + row * k, weight + column * k
-    total = tl.zeros((_TILE, _TILE), tl.int32 if codes.dtype.element_ty.is_int() else tl.float32)
+    total = tl.zeros((ROWS, COLUMNS), tl.int32 if codes.dtype.element_ty.is_int() else tl.float32)
     for start in range(0, k, DEPTH):
         remaining = (start + depths < k)[None, :]
-        left = tl.load(codes + start + offsets, (rows < m)[:, None] & remaining, 0.0)
-        right = tl.trans(tl.load(weight + start + offsets, (columns < n)[:, None] & remaining, 0.0))
+        left = tl.load(codes + start + _offsets(ROWS, DEPTH, k), (rows < m)[:, None] & remaining, 0.0)
+        right = tl.trans(tl.load(weight + start + _offsets(COLUMNS, DEPTH, k), (columns < n)[:, None] & remaining, 0.0))
         if GROUP is not None:
             part = tl.dot(left, right) * tl.load(scales + start // GROUP * m + rows, rows < m, 0.0)[:, None]
             total += part * tl.load(output_scales + start // GROUP * n + columns, columns < n, 0.0)[None, :]
@@ -148,10 +150,14 @@ def _gemm8(
 
 
 @triton.jit
-def _unswizzled(scales: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """The next COUNT scales of 128 rows, which lie together in memory."""
-    stored = tl.reshape(tl.load(scales + tl.arange(0, _TILE * COUNT)), (COUNT // 4, 32, 4, 4))
-    return tl.reshape(tl.permute(stored, (2, 1, 0, 3)), (_TILE, COUNT))
+def _unswizzled(
+    scales: tl.tensor, rows: tl.tensor, width: tl.tensor, HEIGHT: tl.constexpr, COUNT: tl.constexpr
+) -> tl.tensor:
+    """The next COUNT of the `width` scales in each of HEIGHT rows. Those of 128 rows lie together in memory."""
+    exists = (tl.arange(0, HEIGHT // 128) * 128 < rows)[:, None]
+    stored = tl.load(scales + _offsets(HEIGHT // 128, 128 * COUNT, 128 * width), exists, 0.0)
+    stored = tl.reshape(stored, (HEIGHT // 128, COUNT // 4, 32, 4, 4))
+    return tl.reshape(tl.permute(stored, (0, 3, 2, 1, 4)), (HEIGHT, COUNT))
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -169,23 +175,27 @@ def _gemm4(
     n: tl.tensor,
     row_bytes: tl.tensor,
     RANK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     GROUP: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     """The inputs are padded to a multiple of DEPTH and the scales to whole tiles, so only rows need masks."""
-    row, column = _place(m, n)
-    within = tl.arange(0, _TILE)
-    rows, columns = row + within, column + within
-    offsets = within[:, None] * row_bytes + tl.arange(0, DEPTH // 2)[None, :]
+    row, column = _place(m, n, ROWS, COLUMNS)
+    rows, columns, width = row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS), row_bytes // (GROUP // 2)
     codes, weight = codes + row * row_bytes, weight + column * row_bytes
-    scales += row * (row_bytes // (GROUP // 2))
-    weight_scales += column * (row_bytes // (GROUP // 2))
-    total = tl.zeros((_TILE, _TILE), tl.float32)
+    scales += row * width
+    weight_scales += column * width
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for step in range(row_bytes // (DEPTH // 2)):
-        left = tl.load(codes + step * (DEPTH // 2) + offsets, (rows < m)[:, None], 0)
-        right = tl.load(weight + step * (DEPTH // 2) + offsets, (columns < n)[:, None], 0)
-        left_scales = _unswizzled(scales + step * (_TILE * DEPTH // GROUP), DEPTH // GROUP)
-        right_scales = _unswizzled(weight_scales + step * (_TILE * DEPTH // GROUP), DEPTH // GROUP)
+        left = tl.load(codes + step * (DEPTH // 2) + _offsets(ROWS, DEPTH // 2, row_bytes), (rows < m)[:, None], 0)
+        right = tl.load(
+            weight + step * (DEPTH // 2) + _offsets(COLUMNS, DEPTH // 2, row_bytes), (columns < n)[:, None], 0
+        )
+        left_scales = _unswizzled(scales + step * (128 * DEPTH // GROUP), m - row, width, ROWS, DEPTH // GROUP)
+        right_scales = _unswizzled(
+            weight_scales + step * (128 * DEPTH // GROUP), n - column, width, COLUMNS, DEPTH // GROUP
+        )
         total = tl.dot_scaled(left, left_scales, "e2m1", tl.trans(right), right_scales, "e2m1", total)
     _epilogue(total, output_scales, low, up, bias, out, rows, columns, m, n, RANK)
 
@@ -202,9 +212,11 @@ def _finish(
     m: tl.tensor,
     n: tl.tensor,
     RANK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    row, column = _place(m, n)
-    rows, columns = row + tl.arange(0, _TILE), column + tl.arange(0, _TILE)
+    row, column = _place(m, n, ROWS, COLUMNS)
+    rows, columns = row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS)
     inside = (rows < m)[:, None] & (columns < n)[None, :]
     total = tl.load(product + rows[:, None] * n + columns[None, :], inside, 0.0).to(tl.float32)
     if scales is not None:

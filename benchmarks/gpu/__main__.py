@@ -1,0 +1,68 @@
+"""Checks and times Quadtone on a GPU, from a checkout with nothing installed and no network.
+
+    python benchmarks/gpu [PART | SECTION]... [--wheels DIR] [--output FILE] [--blocks N] [--small]
+
+Each part ends within 8 minutes. Each section has a process of its own and appends its rows as JSON lines.
+The exit status is 1 if a section was wrong, crashed, ran out of time or was skipped.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path[0] = str(ROOT / "benchmarks")  # in place of this folder, so that it is imported as a package
+
+from gpu.sections import PARTS, SECTIONS  # noqa: E402
+
+
+def make_importable(site: Path, wheels: Path | None) -> None:
+    """Put this checkout, the tests' helpers and any wheels first on the path, here and in child processes."""
+    site.mkdir()
+    if wheels:
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--no-compile"]
+        subprocess.run([*install, "--no-cache-dir", "--target", site, *wheels.glob("*.whl")], check=True)
+    (site / "quadtone").symlink_to(ROOT)
+    sys.path[:0] = paths = [str(site), str(ROOT / "tests")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")]))
+    os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+def main() -> int:
+    parts = (f"  {n}. {title}: {' '.join(s.name for s in SECTIONS if s.part == n)}" for n, title in PARTS.items())
+    parser = argparse.ArgumentParser(
+        "python benchmarks/gpu",
+        description=__doc__,
+        epilog="\n".join(parts),
+        formatter_class=argparse.RawTextHelpFormatter,
+    )
+    parser.add_argument("names", nargs="*", metavar="PART | SECTION", help="what to run; all three parts by default")
+    parser.add_argument("--wheels", type=Path, metavar="DIR", help="the folder that `make gpu-wheels` filled")
+    parser.add_argument("--output", type=Path, default=Path("out-gpu.jsonl"), metavar="FILE", help="is appended to")
+    parser.add_argument("--blocks", type=int, default=4, metavar="N", help="the depth of Wan's and H3's transformers")
+    parser.add_argument("--small", action="store_true", help="rehearse on the CPU, where the times mean nothing")
+    options = parser.parse_args()
+    names = set(options.names or map(str, PARTS))
+    if unknown := names - {section.name for section in SECTIONS} - set(map(str, PARTS)):
+        parser.error(f"there is no part or section {', '.join(sorted(unknown))}; --help lists them")
+    if options.wheels and not any(options.wheels.glob("*.whl")):
+        parser.error(f"{options.wheels} holds no wheels; `make gpu-wheels` gathers them")
+
+    with tempfile.TemporaryDirectory(prefix="quadtone-gpu-") as scratch:
+        make_importable(Path(scratch, "site"), options.wheels)
+        import torch
+
+        if not options.small and not torch.cuda.is_available():
+            parser.error("torch sees no GPU; --small runs on the CPU")
+        from gpu.bench import Bench
+        from gpu.runner import run
+
+        chosen = [section for section in SECTIONS if names & {section.name, str(section.part)}]
+        return int(not run(chosen, Bench(options.output, Path(scratch), options.small, options.blocks)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

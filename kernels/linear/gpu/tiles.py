@@ -1,0 +1,29 @@
+"""How each Triton kernel divides its work. `python benchmarks/gpu tiles` times other choices on a GPU."""
+
+from typing import NamedTuple
+
+from ...backend import Target
+
+
+class Tile(NamedTuple):
+    """One program's share of a matrix, and how it is run."""
+
+    rows: int
+    columns: int
+    warps: int
+    stages: int  # how deep a loop's loads are pipelined. Each stage takes shared memory
+
+
+# By kernel, and by architecture or else by kind of GPU. gfx942 has only 64 KiB of shared memory.
+TILES = {
+    ("expand", "cuda"): Tile(64, 128, 8, 1),
+    ("expand", "hip"): Tile(64, 128, 8, 1),
+    ("gemm8", "cuda"): Tile(128, 128, 8, 3),
+    ("gemm8", "hip"): Tile(128, 128, 8, 2),
+    ("gemm4", "cuda"): Tile(128, 128, 8, 3),
+    ("gemm4", "hip"): Tile(128, 128, 8, 2),
+}
+
+
+def tile_for(kernel: str, target: Target) -> Tile:
+    return TILES.get((kernel, target.arch)) or TILES[kernel, "hip" if target.kind == "hip" else "cuda"]
