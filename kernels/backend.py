@@ -85,6 +85,12 @@ class Kernel(nn.Module, ABC):
     def forward(self, x: Tensor) -> Tensor:
         """(M, K) to (M, N), both in the problem's dtype, with smoothing, the low-rank branch and the bias."""
 
+    def split_steps(self) -> None:
+        """From now on, quantize the input in plain torch and multiply in a second step, if this back end can.
+
+        Only a layer that is about to be compiled gains: the compiler joins the first step to what computes the input.
+        """
+
     def extra_repr(self) -> str:
         return f"{self.problem.scheme.name}, {self.problem.precision}"
 

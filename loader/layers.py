@@ -1,5 +1,6 @@
 """The modules that stand in for `nn.Linear` inside a stock model."""
 
+import weakref
 from dataclasses import replace
 
 import torch
@@ -81,7 +82,9 @@ class SummedLinear(StandIn):
             self.add_module(str(index), part)
 
     def forward(self, x: Tensor) -> Tensor:
-        y, *others = (part(run) for part, run in zip(self.children(), x.split(self.sizes, dim=-1), strict=True))
+        # Inductor drops a `cat` and the `split` that undoes it only if both give the dimension by the same number.
+        runs = x.split(self.sizes, dim=x.ndim - 1)
+        y, *others = (part(run) for part, run in zip(self.children(), runs, strict=True))
         y = sum(others, y)
         if self.group is not None:
             dist.all_reduce(y, group=self.group)
@@ -92,19 +95,23 @@ class Fusion:
     """One layer that computes several siblings, such as Q, K and V, so that their input is quantized once.
 
     The model still calls each sibling. The first call computes them all, and the others collect their parts.
+    Parts wait no longer than their input lives, so a call that fails between two siblings leaves nothing behind.
     """
 
     def __init__(self, layer: ParallelLinear, sizes: list[int]) -> None:
         self.layer, self.sizes = layer, sizes
-        self.pending: tuple[Tensor, dict[int, Tensor]] | None = None
+        self.pending: tuple[weakref.ref[Tensor], dict[int, Tensor]] | None = None
 
     def part(self, index: int, x: Tensor) -> Tensor:
         pending = self.pending
-        if index == 0 or pending is None or pending[0] is not x or index not in pending[1]:
-            pending = x, dict(enumerate(self.layer(x).split(self.sizes, dim=-1)))
+        if index == 0 or pending is None or pending[0]() is not x or index not in pending[1]:
+            pending = weakref.ref(x, self._forget), dict(enumerate(self.layer(x).split(self.sizes, dim=-1)))
         y = pending[1].pop(index)
         self.pending = pending if pending[1] else None
         return y
+
+    def _forget(self, _: object) -> None:
+        self.pending = None
 
 
 class FusedPart(StandIn):

@@ -1,9 +1,13 @@
 import functools
 import logging
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
+
+# Compiled code would otherwise go into the user's own cache.
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/quadtone-tests-{os.getuid()}")
 
 
 @pytest.fixture(scope="session")

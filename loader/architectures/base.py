@@ -32,6 +32,8 @@ class Architecture:
     tensor_splits: ClassVar[Mapping[str, int]] = {}
     # Sibling linears that are always called on the same input, by the last parts of their names.
     fused: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    # Linears in the blocks that read the timestep's embedding, so their input has one row or very few.
+    modulation: ClassVar[tuple[str, ...]] = ()
     # Linears that quantization leaves alone: they are small, and their errors reach everything.
     sensitive: tuple[str, ...] = ("*embed*", "lm_head", "norm_out.*", "proj_in", "proj_out")
     # Stored tensors that the model rightly has no place for, and why.
@@ -65,6 +67,9 @@ class Architecture:
     def localize(self, ranks: Ranks) -> None:
         """Tell the model's modules, once they are divided, what one rank holds."""
 
+    def steady_shapes(self) -> None:
+        """Before compiling: keep a size that varies from ever being 1, for which torch would compile again."""
+
     def split(self, name: str, out_features: int, degree: int) -> Split:
         if degree == 1:
             return WHOLE
@@ -78,6 +83,9 @@ class Architecture:
             if end := next((end for end in ends if f".{name}".endswith(f".{end}")), None):
                 return [name.removesuffix(end) + sibling for sibling in ends]
         return [name]
+
+    def is_modulation(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self.modulation)
 
     def is_sensitive(self, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in self.sensitive)

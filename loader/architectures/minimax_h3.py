@@ -61,6 +61,7 @@ class MiniMaxH3(Architecture):
         "*.adaln_proj.linear": GATHER,
     }
     fused = (("to_q", "to_k", "to_v"),)
+    modulation = ("*.adaln_proj.linear",)
     sensitive = (*Architecture.sensitive, "audio_proj_in", "audio_proj_out")
     unused = {"rope.inv_freq": "recomputed"}
 
@@ -72,6 +73,10 @@ class MiniMaxH3(Architecture):
 
     def head_counts(self) -> dict[str, int]:
         return {"attention heads": self.model.config.num_attention_heads}
+
+    def steady_shapes(self) -> None:
+        # A step has one to four distinct timesteps. Rows are picked by index, so a spare one is never read.
+        self.model.time_embedder.register_forward_hook(lambda _, __, rows: rows.repeat(2 if len(rows) == 1 else 1, 1))
 
     def adopt(self, contents: StoredModel) -> None:
         if tables := contents.modules_with("lookup_values"):

@@ -20,6 +20,7 @@ class QwenImage(Architecture):
         "*_mod.1": GATHER,  # modulation: a third of the weights, for one row of output
     }
     fused = (("to_q", "to_k", "to_v"), ("add_q_proj", "add_k_proj", "add_v_proj"))
+    modulation = ("*_mod.1",)
     sensitive = (*Architecture.sensitive, "img_in", "txt_in")
 
     def head_counts(self) -> dict[str, int]:

@@ -105,6 +105,15 @@ def test_ignored_layers_stay_dense_beside_fused_ones(tiny_flux, ignore):
     assert isinstance(attention.add_q_proj, FusedPart)
 
 
+def test_a_call_that_fails_between_fused_parts_leaves_nothing_behind(tiny_flux):
+    attention = load_model(tiny_flux / "transformer", device="cpu", quantization="fp8").transformer_blocks[0].attn
+    x = torch.randn(3, 128)
+    attention.to_q(x)
+    assert attention.to_q.fusion.pending is not None
+    del x
+    assert attention.to_q.fusion.pending is None
+
+
 def test_fused_parts_are_right_in_any_order_and_on_different_inputs(tiny_flux):
     attention = load_model(tiny_flux / "transformer", device="cpu", quantization="fp8").transformer_blocks[0].attn
     a, b = torch.randn(2, 3, 128)

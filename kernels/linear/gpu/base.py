@@ -1,4 +1,4 @@
-"""What the GPU back ends share: their common limits, and the custom op through which they all run."""
+"""What the GPU back ends share: their common limits, and the custom ops through which they all run."""
 
 from abc import abstractmethod
 from typing import ClassVar
@@ -9,6 +9,7 @@ from torch import Tensor
 from ...backend import Kernel, Problem
 from ...schemes.base import FULL, Tensors, Weight
 from .hardware import is_supported
+from .torch_quantize import quantize8
 
 
 class GpuKernel(Kernel):
@@ -45,12 +46,52 @@ class GpuKernel(Kernel):
 
     def __init__(self, weight: Weight, problem: Problem) -> None:
         super().__init__(weight, problem)
-        names = tuple(self.tensors)
-        self.recipe = f"{type(self).__name__} {problem} {' '.join(names)}"
-        _RECIPES[self.recipe] = (type(self), problem, names)
+        self._name_recipe()
 
     def forward(self, x: Tensor) -> Tensor:
         return _gpu_linear(x, list(self.tensors.values()), self.recipe)
+
+    def _name_recipe(self) -> None:
+        names = tuple(self.tensors)
+        self.recipe = f"{type(self).__name__} {self.problem} {' '.join(names)}"
+        _RECIPES[self.recipe] = (type(self), self.problem, names)
+
+
+class TwoStepKernel(GpuKernel):
+    """A back end whose product can take 8-bit activations that were quantized outside its custom op."""
+
+    in_two_steps = False
+
+    @classmethod
+    @abstractmethod
+    def activation_format(cls, problem: Problem) -> tuple[torch.dtype, int | None]:
+        """The type of 8-bit activations, and how many share a scale. None: a whole token."""
+
+    @classmethod
+    @abstractmethod
+    def multiply(cls, x: Tensor, codes: Tensor, scales: Tensor, tensors: Tensors, problem: Problem) -> Tensor:
+        """The second step. x has no columns unless `reads_raw_input`."""
+
+    @abstractmethod
+    def reads_raw_input(self) -> bool:
+        """Whether the second step needs x as well as its codes."""
+
+    def split_steps(self) -> None:
+        problem = self.problem
+        if problem.activation_bits != 8 or problem.in_features % (self.activation_format(problem)[1] or 1):
+            return
+        if "smooth" in self.tensors:
+            self.register_buffer("inverse_smooth", self.tensors["smooth"].reciprocal())
+            self._name_recipe()
+        self.in_two_steps = True
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.in_two_steps and torch.compiler.is_compiling()):
+            return super().forward(x)
+        tensors = self.tensors
+        codes, scales = quantize8(x, tensors, *self.activation_format(self.problem))
+        # An x that no op takes is never written to memory.
+        return _gpu_multiply(x if self.reads_raw_input() else None, codes, scales, list(tensors.values()), self.recipe)
 
 
 # An op takes only tensors and plain values. Like layers have equal recipes, so repeated blocks share compiled code.
@@ -76,3 +117,26 @@ def _gpu_linear(x: Tensor, tensors: list[Tensor], recipe: str) -> Tensor:
 @_gpu_linear.register_fake
 def _(x: Tensor, tensors: list[Tensor], recipe: str) -> Tensor:
     return x.new_empty(x.shape[0], _RECIPES[recipe][1].out_features)
+
+
+@torch.library.custom_op("quadtone::gpu_multiply", mutates_args=())
+def _gpu_multiply(x: Tensor | None, codes: Tensor, scales: Tensor, tensors: list[Tensor], recipe: str) -> Tensor:
+    kernel, problem, names = _RECIPES[recipe]
+    assert issubclass(kernel, TwoStepKernel)
+    if codes.shape[1:] != (problem.in_features,) or codes.device != tensors[0].device:
+        raise ValueError(
+            f"this layer takes rows of {problem.in_features} on {tensors[0].device}, "
+            f"not {tuple(codes.shape)} on {codes.device}"
+        )
+    if not len(codes):
+        return codes.new_empty((0, problem.out_features), dtype=problem.dtype)
+    x = codes.new_empty((len(codes), 0), dtype=problem.dtype) if x is None else x
+    with torch.cuda.device_of(codes):
+        named = dict(zip(names, tensors, strict=True))
+        return kernel.multiply(x, codes.contiguous(), scales.contiguous(), named, problem)
+
+
+@_gpu_multiply.register_fake
+def _(x: Tensor | None, codes: Tensor, scales: Tensor, tensors: list[Tensor], recipe: str) -> Tensor:
+    problem = _RECIPES[recipe][1]
+    return codes.new_empty((codes.shape[0], problem.out_features), dtype=problem.dtype)

@@ -10,11 +10,11 @@ from ...backend import Problem
 from ...numbers import E4M3
 from ...schemes.base import FULL, Tensors, Weight
 from . import layouts
-from .base import GpuKernel
+from .base import TwoStepKernel
 from .hardware import byte_type, has_fp4, has_fp8
 
 
-class _Builtin(GpuKernel):
+class _Builtin(TwoStepKernel):
     """What the back ends that need no optional library share: the layers that they accept, and their layouts."""
 
     folds: ClassVar[bool]  # whether a weight expanded to 8 bits includes the low-rank branch
@@ -47,18 +47,29 @@ class _Builtin(GpuKernel):
         from .triton_decode import FEW_ROWS, expand, few_rows_linear
         from .triton_quantize import quantize4, quantize8
 
-        bits, byte = problem.activation_bits, byte_type(problem.target)
+        bits = problem.activation_bits
         if bits == 4:
             return cls.multiply4(x, *quantize4(x, tensors, problem.scheme.input_step), tensors, problem)
-        if bits == problem.scheme.weight_bits:
-            codes, scales = quantize8(x, tensors, byte, layouts.input_group(problem))
-            return cls.multiply8(x, codes, scales, tensors["codes"], tensors, problem)
-        if len(x) <= FEW_ROWS:
+        if bits != problem.scheme.weight_bits and len(x) <= FEW_ROWS:
             return few_rows_linear(x, tensors, problem)
         if bits == FULL:
             return torch.nn.functional.linear(x, expand(tensors, problem, x.dtype), tensors.get("bias"))
-        codes, scales = quantize8(x, tensors, byte)
-        return cls.multiply8(x, codes, scales, expand(tensors, problem, byte, cls.folds), tensors, problem)
+        return cls.multiply(x, *quantize8(x, tensors, *cls.activation_format(problem)), tensors, problem)
+
+    @classmethod
+    def activation_format(cls, problem: Problem) -> tuple[torch.dtype, int | None]:
+        return byte_type(problem.target), layouts.input_group(problem) if problem.scheme.weight_bits == 8 else None
+
+    @classmethod
+    def multiply(cls, x: Tensor, codes: Tensor, scales: Tensor, tensors: Tensors, problem: Problem) -> Tensor:
+        from .triton_decode import expand
+
+        stored = problem.scheme.weight_bits == 8
+        weight = tensors["codes"] if stored else expand(tensors, problem, codes.dtype, cls.folds)
+        return cls.multiply8(x, codes, scales, weight, tensors, problem)
+
+    def reads_raw_input(self) -> bool:
+        return "down" in self.tensors and not self.folds
 
     @staticmethod
     @abstractmethod

@@ -1,0 +1,51 @@
+"""Telling a fault of the device from a fault of a kernel or a compiler, and putting the second into one line."""
+
+import re
+import sysconfig
+from pathlib import Path
+
+import torch
+
+CURES = {
+    r"Python\.h": "install Python's headers (python3-dev)",
+    r"Failed to find C compiler|InvalidCxxCompiler": "install gcc and g++, or name them in CC and CXX",
+    r"TritonMissing|No module named 'triton'": "install the triton package",
+    r"libcuda\.so|-lcuda": "put the driver's libcuda.so on the library path, or name its folder in TRITON_LIBCUDA_PATH",
+    r"No space left|Permission denied|Read-only file": "point TORCHINDUCTOR_CACHE_DIR and TRITON_CACHE_DIR to a "
+    "folder that can be written",
+}
+ADVICE = re.compile(r"\n\s*(While executing|from user code|Hint:|Set TORCH)")  # what torch.compile adds to an error
+LONGEST = 300  # characters of a line; a compiler's may hold its whole command
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+def is_sticky(error: BaseException) -> bool:
+    """Whether it is an error of the GPU's runtime, after which every later call in this process may fail."""
+    return isinstance(error, torch.AcceleratorError) or bool(
+        re.search(r"(CUDA|HIP) error|Error \[(CUDA|HIP)", str(error))
+    )
+
+
+def is_device_fault(error: BaseException) -> bool:
+    """Such a fault says nothing about the kernel that met it, and a slower one would not cure it."""
+    return is_out_of_memory(error) or is_sticky(error)
+
+
+def describe_crash(error: BaseException) -> str:
+    """The error in one line, with its cure where that is known."""
+    lines = ADVICE.split(str(error))[0].strip().splitlines() or [""]
+    # A compiler puts its source first and its complaint last.
+    ends = " ... ".join(line[:LONGEST] for line in dict.fromkeys((lines[0], lines[-1])))
+    cure = _cure(error)
+    return f"{type(error).__name__}: {ends}" + (f" (to cure it, {cure})" if cure else "")
+
+
+def _cure(error: BaseException) -> str | None:
+    text = f"{type(error).__name__} {error}"
+    # Triton lets gcc write to the terminal, so its error holds only the command that failed.
+    if "CalledProcessError" in text and not Path(sysconfig.get_path("include"), "Python.h").exists():
+        text = "Python.h"
+    return next((cure for pattern, cure in CURES.items() if re.search(pattern, text)), None)

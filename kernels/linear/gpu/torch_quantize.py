@@ -1,0 +1,24 @@
+"""Smoothing and quantizing activations to 8 bits in plain torch, for a compiler to fuse with what comes before."""
+
+import torch
+from torch import Tensor
+
+from ...schemes.base import Tensors
+from .hardware import LIMITS
+
+SMALLEST_SCALE = 1e-18  # a row of zeros still needs a scale that can divide
+
+
+def quantize8(x: Tensor, tensors: Tensors, dtype: torch.dtype, group: int | None = None) -> tuple[Tensor, Tensor]:
+    """As the Triton kernel of this name, but it multiplies by reciprocals: dividing takes most of that one's time."""
+    values, limit = x.float(), LIMITS[dtype]
+    if "inverse_smooth" in tensors:
+        values = values * tensors["inverse_smooth"]
+    values = values.unflatten(1, (-1, group or x.shape[1]))
+    if "input_scale" in tensors:
+        scales = tensors["input_scale"].expand(values.shape[:2])
+    else:
+        scales = (values.abs().amax(2) / limit).clamp(min=SMALLEST_SCALE)
+    values = (values * scales.reciprocal()[:, :, None]).clamp(-limit, limit)
+    codes = (values if dtype.is_floating_point else values.round()).to(dtype)
+    return codes.flatten(1), scales.T.contiguous()
