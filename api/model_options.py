@@ -1,7 +1,7 @@
 """What the user asks of a model. Light to import: no torch."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
@@ -84,12 +84,20 @@ class ModelOptions(BaseModel):
     ] = ()
     offload: Annotated[Literal["layers"] | None, AnyCase, Flag("Stream blocks from host memory.", "layers")] = None
     attention: Annotated[Literal["auto", "fp8"], AnyCase, Flag("auto or fp8.", "KIND")] = "auto"
-    compile: Annotated[bool, Flag("Compile the transformer's blocks.")] = False
+    compile: Annotated[bool | None, Flag("Compile the transformer's blocks. Default: on a GPU.")] = None
     dtype: Annotated[
         Literal["float32", "bfloat16", "float16"] | None,
         BeforeValidator(_dtype),
         Flag("float32, bfloat16 or float16.", "TYPE"),
     ] = None
+
+    def compiles(self, device_kind: str) -> bool:
+        return device_kind != "cpu" if self.compile is None else self.compile
+
+    def chosen(self) -> dict[str, Any]:
+        """The options that were set, as outputs and batches record them. Compiling counts only if it was asked for."""
+        names = ModelOptions.model_fields.keys() - (set() if self.compile else {"compile"})
+        return self.model_dump(include=names, exclude_defaults=True, mode="json")
 
     @property
     def adapters(self) -> list[LoraOption]:

@@ -108,7 +108,7 @@ def _own_model(config: "Config") -> dict[str, str]:
     # Offloading changes no output.
     return {
         "name": name,
-        "options": digest(options.model_dump(mode="json", exclude_defaults=True, exclude={"offload"})),
+        "options": digest({key: value for key, value in options.chosen().items() if key != "offload"}),
     }
 
 

@@ -39,7 +39,7 @@ class FlagGroup:
         raise NotImplementedError
 
     def given(self) -> list[str]:
-        return [_spelled(name) for name in self.values]
+        return [_spelled("no_" * (value is False) + name) for name, value in self.values.items()]
 
 
 class ModelFlags(FlagGroup):
@@ -126,7 +126,8 @@ def _setting_flags(group: str) -> dict[str, Any]:
     for name, (declared, annotation) in flagged_settings().items():
         if declared.group == group:
             kind = _flag_type(annotation)
-            names = [_spelled(name)] if kind is bool else []  # typer would add a --no- form
+            # typer gives every switch a --no- form, which only one that is unset by default has a use for.
+            names = [_spelled(name)] if annotation is bool else []
             flags[name] = _optional(kind, flag(declared.help, declared.metavar, *names))
     return flags
 

@@ -19,12 +19,14 @@ from ..protos.v1.api_pb2 import GenerateRequest, Preview, Progress
 from ..protos.wire import WireError
 from .metrics import Metrics
 from .pool import Pool
-from .topology import Readiness, Topology
+from .topology import Readiness, Replica, Topology
 
 log = logging.getLogger(__name__)
 
 BENCH = 1.0  # seconds that a replica sits out after an error, while the controller finds out whether it is dead
 MOST_LOST_RESULTS = 10
+
+WarmUp = Callable[[Replica], GenerateRequest | None]  # gives the request that a new replica runs before it serves
 
 
 @dataclass
@@ -62,7 +64,7 @@ class Held:
 class Router:
     """Knows the replicas that are serving, warms up new ones, and runs outputs through them."""
 
-    def __init__(self, secret: str, max_tries: int, warm_up: GenerateRequest | None, metrics: Metrics) -> None:
+    def __init__(self, secret: str, max_tries: int, warm_up: WarmUp, metrics: Metrics) -> None:
         self._secret, self._max_tries, self._warm_up, self._metrics = secret, max_tries, warm_up, metrics
         self.topology = Topology()
         self._cold: dict[str, str] = {}  # by address: why a replica's warm-up failed
@@ -91,10 +93,10 @@ class Router:
 
     async def update(self, topology: Topology) -> None:
         self.topology = topology
-        stages = {replica.address: replica.stage for replica in topology.replicas}
-        gone = [self._lives.pop(address) for address in self._lives.keys() - stages.keys()]
-        for address in stages.keys() - self._lives.keys():
-            self._lives[address] = asyncio.create_task(self._live(stages[address], address))
+        replicas = {replica.address: replica for replica in topology.replicas}
+        gone = [self._lives.pop(address) for address in self._lives.keys() - replicas.keys()]
+        for address in replicas.keys() - self._lives.keys():
+            self._lives[address] = asyncio.create_task(self._live(replicas[address]))
         for life in gone:
             life.cancel()
         await asyncio.gather(*gone, return_exceptions=True)
@@ -110,14 +112,15 @@ class Router:
                 log.warning("%s: starting again: %s", task.name, reason)
         raise GaveUp(f"gave up after losing {MOST_LOST_RESULTS} results between stages: {reason}")
 
-    async def _live(self, stage: str, address: str) -> None:
+    async def _live(self, replica: Replica) -> None:
         """A replica's whole time with this gateway: it is warmed up, serves, and is cancelled when it is gone."""
+        stage, address, warm_up = replica.stage, replica.address, self._warm_up(replica)
         link = StageLink(address, self._secret)
         try:
-            while self._warm_up is not None:
+            while warm_up is not None:
                 earlier = {name: self._pools[name] for name in STAGES[: STAGES.index(stage)]}
                 try:
-                    await self.run(OutputTask("warm-up", self._warm_up), earlier | {stage: Pool([link])})
+                    await self.run(OutputTask("warm-up", warm_up), earlier | {stage: Pool([link])})
                     self._cold.pop(address, None)
                     break
                 except ServiceError as failure:

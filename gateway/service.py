@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 from importlib.metadata import version
 
 from ..api.config import Config
@@ -21,6 +22,7 @@ from .generation import Generation, Pipeline
 from .metrics import Metrics
 from .pool import Pool
 from .router import Router
+from .topology import Replica
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +35,7 @@ class Service:
     def __init__(self, config: Config, model: ModelInfo, secret: str) -> None:
         self._config, self.model, self._version = config, model, version("quadtone")
         self.metrics = Metrics()
-        self.router = Router(secret, config.max_tries, _warm_up_request(config, model), self.metrics)
+        self.router = Router(secret, config.max_tries, partial(_warm_up_request, config, model), self.metrics)
         # Enough outputs to keep every replica busy, and no more: each may leave a result held between stages.
         self.width = sum(stage.replicas for _, stage in config.stages.items()) + 1
         self._slots = Pool(range(self.width))
@@ -134,10 +136,12 @@ class Service:
         log.info("%s: %s, seed %d, key %s%s", generation.name, size, request.seed, caller.name, prompt)
 
 
-def _warm_up_request(config: Config, model: ModelInfo) -> GenerateRequest | None:
+def _warm_up_request(config: Config, model: ModelInfo, replica: Replica) -> GenerateRequest | None:
     if not config.warm_up:
         return None
-    # Compiled code is specific to the size, so then it is worth warming up at the default one.
+    # Compiled code serves every size, but its kernels are tuned for the first that it sees.
+    devices = (worker.device.partition(":")[0] for worker in replica.workers)
+    full_size = replica.stage == "denoise" and any(map(config.compiles, devices))
     kept = ("steps", *model.required)
-    settings = {key: value for key, value in model.warm_up.items() if key in kept or not config.compile}
+    settings = {key: value for key, value in model.warm_up.items() if key in kept or not full_size}
     return resolve(GenerateRequest(prompt="warm-up", seed=0, **settings), model)

@@ -50,7 +50,7 @@ class Adapters:
     def __init__(self, model: Model, plans: Mapping[str, Plan], device: torch.device) -> None:
         """`plans` has this stage's components, already filled."""
         self.model, self.plans, self.device = model, plans, device
-        fixed_shape = bool(model.options.compile) and "transformer" in plans  # no other stage is compiled
+        fixed_shape = model.options.compiles(device.type) and "transformer" in plans  # no other stage is compiled
         self.components = {name: AdaptedModel(plan, device, fixed_shape) for name, plan in plans.items()}
         self.options: dict[str, LoraOption] = {}
         self.unused: dict[str, set[str]] = {}

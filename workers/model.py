@@ -65,7 +65,7 @@ class Model(PipelineFolder):
     @cached_property
     def provenance(self) -> dict[str, Any]:
         """The options that shape a result, without this machine's paths."""
-        chosen = self.options.model_dump(include=set(ModelOptions.model_fields), exclude_defaults=True, mode="json")
+        chosen = self.options.chosen()
         if self.options.component:
             chosen["component"] = {name: Path(source).name for name, source in self.options.component.items()}
         if self.options.lora:

@@ -1,14 +1,16 @@
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...loader.planning.plan import Plan
 from ..accelerate.attention import use_fp8_attention
-from ..accelerate.compile import compile_blocks
 from ..context import RequestContext
 from ..families.components import Role
 from .base import Stage
 from .blocks import AFTER_STEP, watch_steps
 from .previews import BEFORE_LOOP, Predictor, watch_state
+
+if TYPE_CHECKING:
+    from ..accelerate.compile import CompiledBlocks
 
 
 class DenoiseStage(Stage):
@@ -22,12 +24,16 @@ class DenoiseStage(Stage):
 
     def transform_models(self, plans: Mapping[str, Plan]) -> None:
         options = self.model.options
+        self.compiled: dict[str, CompiledBlocks] = {}
         for name in self.family.named(Role.DENOISER):
             if options.attention == "fp8":
                 self.settings["attention"] = use_fp8_attention(plans[name].model, self.device)
-            if options.compile:
-                compile_blocks(plans[name].model, bool(options.offload))
-                self.settings["compile"] = "blocks"
+            if options.compiles(self.device.type):
+                from ..accelerate.compile import CompiledBlocks  # importing Inductor takes seconds
+
+                self.compiled[name] = CompiledBlocks(plans[name].architecture, required=bool(options.compile))
+        if options.compile:
+            self.settings["compile"] = "blocks"
 
     def transform_blocks(self, blocks: Any) -> None:
         watch_steps(blocks)

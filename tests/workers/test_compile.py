@@ -1,0 +1,128 @@
+"""Compiled blocks, through the real stages. Unless a test says otherwise, their graphs run as they were traced."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+from quadtone.api.model_options import ModelOptions
+from quadtone.kernels.backend import BackendError
+from quadtone.kernels.synthetic import relative_error
+from quadtone.workers.accelerate import compile as compiling
+from quadtone.workers.errors import OutOfMemory
+from support.compiling import compiled_with, serve_compiled
+from support.families import REQUESTS, without
+from support.stages import assert_differs, assert_matches, generate, load_stages
+
+FLUX = {"prompt": "a red circle", "seed": 1, "steps": 2, "width": 32, "height": 32}
+# Among them: as many text tokens as picture tokens, as many as a head is wide, and few enough for the few-row kernels.
+SHAPES = [(32, 32, 64), (32, 32, 16), (16, 48, 7), (48, 16, 48), (8, 8, 2), (8, 16, 77)]
+SHAPES += [(64, 64, 32), (40, 24, 128), (24, 24, 36), (72, 8, 5), (16, 16, 300), (56, 40, 19)]
+MIXED = {"quantization": "fp8", "ignore": "single_transformer_blocks.1"}
+
+
+@pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_mixed_checkpoint_serves_a_dozen_shapes_with_the_graphs_of_the_first(tiny_flux, request, tp):
+    requests = [FLUX | {"width": w, "height": h, "max_sequence_length": n} for w, h, n in SHAPES]
+    arguments = tiny_flux, requests, MIXED
+    ranks = request.getfixturevalue("rank_pool").run(tp, serve_compiled, *arguments) if tp > 1 else None
+    for counts, compiled, eager in ranks or [serve_compiled(None, *arguments)]:
+        assert counts == [3] * 12  # a double block, a single one, and the single one that is dense
+        for ours, theirs in zip(compiled, eager, strict=True):
+            assert_matches(ours, theirs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "graphs"), [("wan22", 1), ("wan21-i2v", 1), ("qwen-image", 1), ("h3", 2)])
+def test_no_family_compiles_again_after_its_warm_up(tiny, name, graphs):
+    info, full = load_stages(tiny(name))["encode"].model.info, REQUESTS[name]
+    wider = full | {"prompt": "a much longer prompt than before", "width": full["width"] + info.size_step}
+    plain = without(full, *{"first_frame", "last_frame", "negative_prompt"} - set(info.required))
+    requests = [{"prompt": "warm-up", "seed": 0, **info.warm_up}, full, wider, plain]
+    counts, compiled, eager = serve_compiled(None, tiny(name), requests, {})
+    assert counts == [graphs] * 4
+    for ours, theirs in zip(compiled, eager, strict=True):
+        assert_matches(ours, theirs)
+
+
+@pytest.mark.slow
+def test_inductor_gives_the_eager_result_and_a_new_start_finds_its_code_on_disk(tiny):
+    expected = generate(load_stages(tiny("wan21")), REQUESTS["wan21"])
+    for _ in range(2):
+        torch.compiler.reset()
+        counters.clear()
+        ours = generate(load_stages(tiny("wan21"), compile=True), REQUESTS["wan21"])
+        assert relative_error(ours["latents"], expected["latents"]) < 1e-4
+    assert counters["inductor"]["fxgraph_cache_hit"] == 1
+    assert not counters["inductor"]["fxgraph_cache_miss"]
+    assert_differs(generate(load_stages(tiny("wan21")), REQUESTS["wan21"] | {"seed": 99}), expected)
+
+
+def test_more_kinds_of_block_than_torch_allows_all_compile():
+    class Block(torch.nn.Linear):
+        pass
+
+    model = torch.nn.Sequential(*(Block(width, width + 1) for width in range(2, 12)))
+    model._repeated_blocks, x = ["Block"], torch.randn(3, 2)
+    expected = model(x)
+    with compiled_with() as graphs:
+        compiling.CompiledBlocks(compiling.Architecture(model), required=True)
+        assert torch.equal(model(x), expected)
+    assert len(graphs) == 10 > torch._dynamo.config.recompile_limit
+
+
+def broken(graph, _):
+    raise OSError("fatal error: Python.h: No such file or directory")
+
+
+@pytest.fixture
+def by_default():
+    with mock.patch.object(ModelOptions, "compiles", return_value=True):
+        yield
+
+
+def test_a_failure_to_compile_falls_back_and_says_why(tiny, by_default):
+    with compiled_with(broken) as graphs:
+        stages = load_stages(tiny("wan21"))
+        assert not stages["denoise"].describe().slowdowns
+        results = [generate(stages, REQUESTS["wan21"]) for _ in range(2)]
+    assert len(graphs) == 1
+    with mock.patch.object(ModelOptions, "compiles", return_value=False):
+        assert_matches(results[0], generate(load_stages(tiny("wan21")), REQUESTS["wan21"]))
+    (said,) = stages["denoise"].describe().slowdowns
+    assert "transformer runs eagerly" in said
+    assert "Python.h" in said
+    assert "python3-dev" in said
+
+
+def test_a_failure_is_an_error_when_compiling_was_asked_for(tiny):
+    with compiled_with(broken), pytest.raises(BackendError, match=r"--compile was asked for.*Python\.h"):
+        generate(load_stages(tiny("wan21"), compile=True), REQUESTS["wan21"])
+
+
+def test_running_out_of_memory_while_compiling_is_not_the_compilers_fault(tiny, by_default):
+    def hungry(graph, _):
+        raise torch.OutOfMemoryError("out of memory")
+
+    with compiled_with(hungry):
+        stages = load_stages(tiny("wan21"))
+        with pytest.raises(OutOfMemory):
+            generate(stages, REQUESTS["wan21"])
+    assert not stages["denoise"].describe().slowdowns
+
+
+def test_compiled_code_is_kept_beside_the_models_unless_the_user_placed_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path)
+    for before, after in [(default_cache_dir(), tmp_path / "quadtone/default/compiled"), ("/mine", "/mine")]:
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", before)
+        compiling.keep_compiled_code()
+        assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(after)
+
+
+def test_only_gpus_compile_by_default_and_only_asking_for_it_is_recorded():
+    choices = [ModelOptions(), ModelOptions(compile=False), ModelOptions(compile=True)]
+    assert [(one.compiles("cuda"), one.compiles("cpu")) for one in choices] == [(1, 0), (0, 0), (1, 1)]
+    assert [one.chosen() for one in choices] == [{}, {}, {"compile": True}]
