@@ -1,3 +1,4 @@
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from .connect import ModelSource
-from .display import console, say, waiting
+from .display import Slowdowns, console, say, waiting
 from .flags import MODEL_HELP, InProcess, ModelFlags, RequestFlags, ServerFlags, flag
 from .signals import Terminated
 
@@ -81,12 +82,17 @@ def batch(
             write_gallery(manifest)
             return
         client, info = served or connect()
+        slowdowns, succeeded = Slowdowns(client), threading.Event()
+        slowdowns.show()
         with _progress(len(tasks)) as advance:
 
             def on_finish(task: "Task", error: str | None) -> None:
                 if error is not None:
                     failed.append(task)
                     say(f"{prompts_file}: line {task.row.line} failed: {error}")
+                elif not succeeded.is_set():  # only now has the model been compiled, or not
+                    succeeded.set()
+                    slowdowns.show()
                 advance()
 
             try:

@@ -1,7 +1,7 @@
 """Progress on standard error, and workers as JSON or a table."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -10,7 +10,7 @@ from rich.markup import escape
 from ..api.logs import escaped
 
 if TYPE_CHECKING:
-    from ..client import Progress
+    from ..client import Client, Progress
     from ..protos.v1.api_pb2 import InfoResponse
 
 console = Console(stderr=True, highlight=False)
@@ -18,6 +18,22 @@ console = Console(stderr=True, highlight=False)
 
 def say(message: str) -> None:
     console.print("\n".join(map(escaped, message.split("\n"))), markup=False, emoji=False, soft_wrap=True)
+
+
+class Slowdowns:
+    """Says once each reason that a server gives for being slow."""
+
+    def __init__(self, client: "Client") -> None:
+        self._client, self._said = client, set[str]()
+
+    def show(self) -> None:
+        from ..client import RequestError
+
+        with suppress(RequestError):  # a server that is gone is for the request to report
+            for text in self._client.info().slowdowns:
+                if text not in self._said:
+                    self._said.add(text)
+                    say(f"Slow: {text}")
 
 
 @contextmanager
@@ -62,7 +78,7 @@ def progress_bars(count: int) -> Iterator[Callable[["Progress"], None]]:
 def workers_json(info: "InfoResponse") -> list[dict[str, Any]]:
     return [
         {
-            field.name: dict(value) if field.message_type else value
+            field.name: dict(value) if field.message_type else list(value) if field.is_repeated else value
             for field in worker.DESCRIPTOR.fields
             for value in [getattr(worker, field.name)]
         }

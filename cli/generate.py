@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from .connect import ModelSource
-from .display import progress_bars, say, workers_json
+from .display import Slowdowns, progress_bars, say, workers_json
 from .flags import MODEL_HELP, InProcess, Json, ModelFlags, RequestFlags, ServerFlags
 
 if TYPE_CHECKING:
@@ -52,10 +52,13 @@ def generate(
             id = client.submit(prompt, **options).id
             print(json.dumps({"id": id}) if as_json else id)
             return
+        slowdowns = Slowdowns(client)
+        slowdowns.show()
         with progress_bars(request.count) as show:
             on_preview = partial(_save_preview, (output or Path("out")).with_suffix(".preview.jpg"))
             result = client.generate(prompt, on_progress=show, on_preview=on_preview, **options)
         report = save_result(result, output)
+        slowdowns.show()  # only now has the model been compiled, or not
         if as_json:
             print(json.dumps(report | {"workers": workers_json(client.info())}))
 

@@ -18,6 +18,7 @@ def serve(
     """Serve a model over gRPC. SIGTERM finishes the accepted requests first; Ctrl-C stops at once."""
     from ..gateway.credentials import Credentials
     from ..gateway.server import check_ports, check_state_dir
+    from ..gateway.slowdowns import slowdowns
 
     config = model_flags.to_config(model=model, **listen_flags.values)
     credentials = Credentials.read(config)
@@ -32,6 +33,8 @@ def serve(
     with launch(config, info, credentials) as deployment:
         try:
             deployment.wait_ready(lambda topology: log.info("%s", "; ".join(topology.notices) or "starting"))
+            for text in slowdowns(deployment.topology.replicas, {}, config.device):
+                log.warning("Slow: %s", text)
             log.info("Serving %s on %s", info.name, deployment.address)
             while True:
                 deployment.check()

@@ -20,6 +20,7 @@ def status(server_flags: ServerFlags, as_json: Json = False) -> None:
     names = "ready", "draining", "model", "family", "queued", "running", "jobs", "version"
     plain = {name: getattr(info, name) for name in names}
     lists = {"loras": list(info.loras), "notices": list(info.notices), "workers": workers_json(info)}
+    lists["slowdowns"] = list(info.slowdowns)
     print(json.dumps(plain | {"defaults": defaults, "restarts": dict(info.restarts)} | lists))
 
 
@@ -41,6 +42,8 @@ def _print(info: "InfoResponse", defaults: dict[str, object]) -> None:
     for title, items in lines.items():
         if items:
             console.print(f"{title}: {', '.join(items)}")
+    for text in info.slowdowns:
+        console.print(f"Slow: {text}", soft_wrap=True)
     table = Table("worker", "pid", "device", "weights", "memory", "layers", box=None, pad_edge=False)
     for worker in info.workers:
         layers = "\n".join(f"{name}: {summary}" for name, summary in sorted(worker.components.items()))

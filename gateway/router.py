@@ -67,6 +67,7 @@ class Router:
     def __init__(self, secret: str, max_tries: int, warm_up: WarmUp, metrics: Metrics) -> None:
         self._secret, self._max_tries, self._warm_up, self._metrics = secret, max_tries, warm_up, metrics
         self.topology = Topology()
+        self.slowdowns: dict[str, list[str]] = {}  # by address, as of each replica's latest job
         self._cold: dict[str, str] = {}  # by address: why a replica's warm-up failed
         self._pools: dict[str, Pool[StageLink]] = {stage: Pool() for stage in STAGES}
         self._lives: dict[str, asyncio.Task[None]] = {}  # by address
@@ -131,6 +132,7 @@ class Router:
             await asyncio.Future()
         finally:
             self._cold.pop(address, None)
+            self.slowdowns.pop(address, None)
             self._pools[stage].discard(link)
             await link.close()
 
@@ -196,6 +198,7 @@ class Router:
                     preview = self._preview(task, Held(link, event.prediction_key, call), event, task.previews[-1:])
                     task.previews.append(asyncio.create_task(preview))
                     task.previewed_step = event.step
+            self.slowdowns[link.address] = list(event.slowdowns)
             return Held(link, key, call)
         except BaseException as error:
             if call:

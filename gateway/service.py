@@ -22,6 +22,7 @@ from .generation import Generation, Pipeline
 from .metrics import Metrics
 from .pool import Pool
 from .router import Router
+from .slowdowns import slowdowns
 from .topology import Replica
 
 log = logging.getLogger(__name__)
@@ -67,6 +68,7 @@ class Service:
             restarts=topology.restarts,
             notices=[*topology.notices, *filter(None, failures)],
             version=self._version,
+            slowdowns=slowdowns(topology.replicas, self.router.slowdowns, self._config.device),
             draining=self.draining,
             options=[name for name in OPTIONS if name in self.model.fields],
             schedulers=self.model.schedulers,

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 import torch
 
 from ..backend import Kernel, Problem
+from ..faults import describe_crash, is_device_fault
 from ..schemes.base import Weight
 from ..synthetic import random_weight, relative_error
 from .gpu.base import GpuKernel
@@ -40,10 +41,10 @@ def examine(error: Callable[[], float], limit: float) -> Finding:
     try:
         with torch.no_grad():
             return Finding(error(), limit)
-    except Exception as crash:  # noqa: BLE001 (compilers and drivers raise every kind, and all mean the same here)
-        lines = str(crash).strip().splitlines() or [""]
-        # A compiler puts its source first and its complaint last.
-        return Finding(math.nan, limit, f"{type(crash).__name__}: {' ... '.join(dict.fromkeys((lines[0], lines[-1])))}")
+    except Exception as crash:  # compilers and drivers raise every kind
+        if is_device_fault(crash):
+            raise
+        return Finding(math.nan, limit, describe_crash(crash))
 
 
 def miniature(problem: Problem) -> Problem:

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -11,7 +11,9 @@ from ..schemes import Dense, Fp8, Int4, Mxfp4, Nvfp4
 from ..schemes.base import FULL, Weight
 from . import BACKENDS
 from .check import absence, check, miniature
+from .cpu.layers import ExpandKernel
 from .dense import DenseKernel
+from .gpu.builtin import TritonKernel
 from .gpu.hardware import has_fp8
 from .reference import ReferenceKernel
 
@@ -26,6 +28,7 @@ class Choice:
 
     backend: type[Kernel]
     problem: Problem
+    slowdown: str | None = field(default=None, compare=False)  # why it is not a faster one, and the cure
 
     def build(self, weight: Weight) -> Kernel:
         return self.backend(weight, self.problem)
@@ -93,15 +96,25 @@ def _accepting(problems: list[Problem]) -> list[Choice]:
 
 def _automatic(problems: list[Problem], device: torch.device | None) -> Choice:
     *fast, reference = _accepting(problems)
+    failed = None
     for choice in fast:
         if absence(choice.backend):
             continue
         if device is None or not (fault := _fault(choice, device)):
-            return choice
+            return replace(choice, slowdown=failed)
         _warn_once(f"passing over back end '{choice.backend.name}' for {_describe(choice.problem)}: it {fault}")
+        failed = failed or f"back end '{choice.backend.name}' {fault}. `quadtone doctor` checks every back end"
     if device is not None and device.type == "cuda":
         _warn_once(f"some {_describe(reference.problem)} layers fit only the reference back end, which is slow")
-    return reference
+    return replace(reference, slowdown=failed or _why_none_fits(fast, reference.problem))
+
+
+def _why_none_fits(absent: list[Choice], problem: Problem) -> str:
+    if absent:
+        return f"back end '{absent[-1].backend.name}' {absence(absent[-1].backend)}. Install it"
+    widest = ExpandKernel if problem.target.kind == "cpu" else TritonKernel
+    cure = "Change --activations or --dtype if you set them, or use another checkpoint"
+    return f"back end '{widest.name}' {widest.refusal(problem)}. {cure}"
 
 
 def _is_companion(problem: Problem, backend: str) -> bool:

@@ -16,10 +16,11 @@ class LayerReport:
     scheme: str
     precision: str  # what really runs: W4A4, W4A8, W8A8, weight-only or dense
     backend: str
+    slowdown: str | None = None  # why it is not a faster back end, and the cure
 
     @classmethod
     def of(cls, choice: Choice) -> Self:
-        return cls(choice.problem.scheme.name, choice.problem.precision, choice.backend.name)
+        return cls(choice.problem.scheme.name, choice.problem.precision, choice.backend.name, choice.slowdown)
 
     def __str__(self) -> str:
         return "dense" if self.precision == "dense" else f"{self.scheme} {self.precision} on {self.backend}"
@@ -42,6 +43,11 @@ class LoadReport:
     @property
     def dense(self) -> list[str]:
         return [name for name, layer in self.layers.items() if layer.precision == "dense"]
+
+    @property
+    def slowdowns(self) -> list[str]:
+        counts = Counter(layer for layer in self.layers.values() if layer.slowdown)
+        return [f"{count} layers run as {layer}, because {layer.slowdown}" for layer, count in counts.items()]
 
     def summary(self) -> str:
         counts = Counter(map(str, self.layers.values()))

@@ -1,5 +1,7 @@
+from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable
 from typing import ClassVar as _ClassVar, Optional as _Optional
 
 DESCRIPTOR: _descriptor.FileDescriptor
@@ -17,20 +19,22 @@ class RunRequest(_message.Message):
     def __init__(self, key: _Optional[str] = ..., request: _Optional[bytes] = ..., source_address: _Optional[str] = ..., source_key: _Optional[str] = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ("step", "steps", "done", "failure_kind", "failure", "prediction_key")
+    __slots__ = ("step", "steps", "done", "failure_kind", "failure", "prediction_key", "slowdowns")
     STEP_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_KIND_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     PREDICTION_KEY_FIELD_NUMBER: _ClassVar[int]
+    SLOWDOWNS_FIELD_NUMBER: _ClassVar[int]
     step: int
     steps: int
     done: bool
     failure_kind: str
     failure: str
     prediction_key: str
-    def __init__(self, step: _Optional[int] = ..., steps: _Optional[int] = ..., done: _Optional[bool] = ..., failure_kind: _Optional[str] = ..., failure: _Optional[str] = ..., prediction_key: _Optional[str] = ...) -> None: ...
+    slowdowns: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, step: _Optional[int] = ..., steps: _Optional[int] = ..., done: _Optional[bool] = ..., failure_kind: _Optional[str] = ..., failure: _Optional[str] = ..., prediction_key: _Optional[str] = ..., slowdowns: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class FetchRequest(_message.Message):
     __slots__ = ("key",)

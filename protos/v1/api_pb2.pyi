@@ -124,7 +124,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("ready", "model", "family", "defaults", "workers", "loras", "queued", "running", "restarts", "notices", "version", "options", "schedulers", "draining", "jobs")
+    __slots__ = ("ready", "model", "family", "defaults", "workers", "loras", "queued", "running", "restarts", "notices", "version", "options", "schedulers", "draining", "jobs", "slowdowns")
     class RestartsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -147,6 +147,7 @@ class InfoResponse(_message.Message):
     SCHEDULERS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     JOBS_FIELD_NUMBER: _ClassVar[int]
+    SLOWDOWNS_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     model: str
     family: str
@@ -162,10 +163,11 @@ class InfoResponse(_message.Message):
     schedulers: _containers.RepeatedScalarFieldContainer[str]
     draining: bool
     jobs: int
-    def __init__(self, ready: _Optional[bool] = ..., model: _Optional[str] = ..., family: _Optional[str] = ..., defaults: _Optional[_Union[GenerateRequest, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., loras: _Optional[_Iterable[str]] = ..., queued: _Optional[int] = ..., running: _Optional[int] = ..., restarts: _Optional[_Mapping[str, int]] = ..., notices: _Optional[_Iterable[str]] = ..., version: _Optional[str] = ..., options: _Optional[_Iterable[str]] = ..., schedulers: _Optional[_Iterable[str]] = ..., draining: _Optional[bool] = ..., jobs: _Optional[int] = ...) -> None: ...
+    slowdowns: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, ready: _Optional[bool] = ..., model: _Optional[str] = ..., family: _Optional[str] = ..., defaults: _Optional[_Union[GenerateRequest, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., loras: _Optional[_Iterable[str]] = ..., queued: _Optional[int] = ..., running: _Optional[int] = ..., restarts: _Optional[_Mapping[str, int]] = ..., notices: _Optional[_Iterable[str]] = ..., version: _Optional[str] = ..., options: _Optional[_Iterable[str]] = ..., schedulers: _Optional[_Iterable[str]] = ..., draining: _Optional[bool] = ..., jobs: _Optional[int] = ..., slowdowns: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Worker(_message.Message):
-    __slots__ = ("stage", "replica", "rank", "pid", "device", "weight_bytes", "backends", "components", "host", "memory_bytes", "settings")
+    __slots__ = ("stage", "replica", "rank", "pid", "device", "weight_bytes", "backends", "components", "host", "memory_bytes", "settings", "slowdowns")
     class BackendsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -198,6 +200,7 @@ class Worker(_message.Message):
     HOST_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    SLOWDOWNS_FIELD_NUMBER: _ClassVar[int]
     stage: str
     replica: int
     rank: int
@@ -209,7 +212,8 @@ class Worker(_message.Message):
     host: str
     memory_bytes: int
     settings: _containers.ScalarMap[str, str]
-    def __init__(self, stage: _Optional[str] = ..., replica: _Optional[int] = ..., rank: _Optional[int] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., backends: _Optional[_Mapping[str, int]] = ..., components: _Optional[_Mapping[str, str]] = ..., host: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    slowdowns: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, stage: _Optional[str] = ..., replica: _Optional[int] = ..., rank: _Optional[int] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., backends: _Optional[_Mapping[str, int]] = ..., components: _Optional[_Mapping[str, str]] = ..., host: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ..., slowdowns: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Job(_message.Message):
     __slots__ = ("id", "state", "request", "model", "created_at", "ended_at", "expires_at", "progress", "outputs", "error_code", "error")

@@ -49,7 +49,7 @@ class StageServer(StageServiceServicer):
     async def Run(self, request: RunRequest, context: Any) -> None:
         try:
             self.held[request.key] = await self._work(request, context)
-            await context.write(RunResponse(done=True))
+            await context.write(RunResponse(done=True, slowdowns=self._runner.engine.describe().slowdowns))
             await asyncio.Future()  # until the gateway hangs up
         except ServiceError as failure:
             log.warning("%s: %s", request.key, failure)

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ import torch
 from diffusers.modular_pipelines import PipelineState
 
 from ...kernels.backend import Target
+from ...kernels.faults import is_out_of_memory, is_sticky
 from ...loader.fill import fill
 from ...loader.heap import trim_heap
 from ...loader.planning.plan import Plan
@@ -32,7 +32,6 @@ from .state import pack, unpack
 log = logging.getLogger(__name__)
 
 LONG_REQUEST = 1  # seconds. After a shorter one, taking the heap's pages again would slow the next noticeably
-DEVICE_FAULT = re.compile(r"(CUDA|HIP) error|Error \[(CUDA|HIP)")
 
 
 @dataclass(frozen=True)
@@ -65,9 +64,9 @@ class Stage(ABC):
         try:
             return self._run(request, inputs, on_step)
         except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            if is_out_of_memory(error):
                 shortage = str(error)
-            elif isinstance(error, torch.AcceleratorError) or DEVICE_FAULT.search(str(error)):
+            elif is_sticky(error):
                 raise WorkerBroken(str(error)) from error  # such an error stays with the process
             else:
                 raise
@@ -80,13 +79,17 @@ class Stage(ABC):
         raise OutOfMemory(shortage)
 
     def describe(self) -> Worker:
-        worker = Worker(device=str(self.device), settings=self.settings)
+        worker = Worker(device=str(self.device), settings=self.settings, slowdowns=self.slowdowns())
         for name, report in self.reports.items():
             worker.weight_bytes += report.weight_bytes
             worker.components[name] = report.summary()
             for backend, count in report.backends.items():
                 worker.backends[backend] += count
         return worker
+
+    def slowdowns(self) -> list[str]:
+        """What this rank has fallen back on, each with its cure."""
+        return [f"{name}: {text}" for name, report in self.reports.items() for text in report.slowdowns]
 
     def device_memory(self) -> int | None:
         return torch.cuda.memory_reserved(self.device) if self.device.type == "cuda" else None

@@ -17,6 +17,7 @@ class DenoiseStage(Stage):
     """Runs the denoising loop, from the seed's noise to clean latents, and reports each step."""
 
     name = "denoise"
+    compiled: "dict[str, CompiledBlocks]"  # by component
 
     @property
     def denoisers(self) -> list[Any]:
@@ -24,7 +25,7 @@ class DenoiseStage(Stage):
 
     def transform_models(self, plans: Mapping[str, Plan]) -> None:
         options = self.model.options
-        self.compiled: dict[str, CompiledBlocks] = {}
+        self.compiled = {}
         for name in self.family.named(Role.DENOISER):
             if options.attention == "fp8":
                 self.settings["attention"] = use_fp8_attention(plans[name].model, self.device)
@@ -34,6 +35,13 @@ class DenoiseStage(Stage):
                 self.compiled[name] = CompiledBlocks(plans[name].architecture, required=bool(options.compile))
         if options.compile:
             self.settings["compile"] = "blocks"
+
+    def slowdowns(self) -> list[str]:
+        failures = {name: blocks.failure for name, blocks in self.compiled.items() if blocks.failure}
+        found = [f"{name} runs eagerly, because compiling failed: {reason}" for name, reason in failures.items()]
+        if self.device.type != "cpu" and not self.compiled:
+            found.append("the transformer runs eagerly. Leave out --no-compile")
+        return super().slowdowns() + found
 
     def transform_blocks(self, blocks: Any) -> None:
         watch_steps(blocks)
