@@ -26,6 +26,13 @@ class Finding:
     error: float  # relative L2; NaN if it did not run
     limit: float
     crash: str | None = None
+    device_fault: Exception | None = None
+
+    def own_fault(self) -> str | None:
+        """As `fault`, but one that is the device's is raised: it is no reason to settle for a slower kernel."""
+        if self.device_fault:
+            raise self.device_fault
+        return self.fault
 
     @property
     def fault(self) -> str | None:
@@ -41,10 +48,9 @@ def examine(error: Callable[[], float], limit: float) -> Finding:
     try:
         with torch.no_grad():
             return Finding(error(), limit)
-    except Exception as crash:  # compilers and drivers raise every kind
-        if is_device_fault(crash):
-            raise
-        return Finding(math.nan, limit, describe_crash(crash))
+    except Exception as crash:  # noqa: BLE001 (compilers and drivers raise every kind)
+        fatal = crash.with_traceback(None) if is_device_fault(crash) else None
+        return Finding(math.nan, limit, describe_crash(crash), fatal)
 
 
 def miniature(problem: Problem) -> Problem:

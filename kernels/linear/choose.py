@@ -141,7 +141,7 @@ def _fault(choice: Choice, device: torch.device) -> str | None:
 
 @functools.cache
 def _checked(choice: Choice, device: torch.device) -> str | None:
-    return check(choice.backend, choice.problem, device).fault
+    return check(choice.backend, choice.problem, device).own_fault()
 
 
 @functools.cache

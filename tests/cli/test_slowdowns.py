@@ -36,7 +36,7 @@ def invoke(*arguments):
 @pytest.mark.parametrize("command", ["generate", "batch"])
 def test_a_fall_during_the_first_request_is_said_once_and_stays_in_the_status(command, tmp_path):
     (tmp_path / "prompts.txt").write_text("a heron\nan egret\n")
-    arguments = {"generate": ["a heron", "-o", tmp_path / "a.png"], "batch": [tmp_path / "prompts.txt", "-o", tmp_path]}
+    arguments = {"generate": ["a heron", "-o", tmp_path / "a.png"], "batch": [tmp_path / "prompts.txt", "--out", tmp_path]}
     with LocalService(engine=FallsBack, warm_up=False, device="cpu") as service:
         server = "--server", service.address
         assert "Slow" not in invoke("status", *server).stdout
@@ -77,5 +77,7 @@ def test_a_fault_of_the_device_is_not_blamed_on_the_back_end(error):
     def run():
         raise error
 
+    finding = examine(run, 1)
+    assert str(error) in finding.fault  # `doctor` reports it, and goes on
     with pytest.raises(type(error)):
-        examine(run, 1)
+        finding.own_fault()
