@@ -1,9 +1,9 @@
 """What the user asks of a model. Light to import: no torch."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
 from .lora import LoraOption
 
@@ -85,18 +85,28 @@ class ModelOptions(BaseModel):
     offload: Annotated[Literal["layers"] | None, AnyCase, Flag("Stream blocks from host memory.", "layers")] = None
     attention: Annotated[Literal["auto", "fp8"], AnyCase, Flag("auto or fp8.", "KIND")] = "auto"
     compile: Annotated[bool | None, Flag("Compile the transformer's blocks. Default: on a GPU.")] = None
+    expand_weights: Annotated[bool, Flag("Keep 4-bit weights that run as 8-bit expanded: faster, but larger.")] = False
+    cuda_graphs: Annotated[bool, Flag("Launch each compiled block as a CUDA graph.")] = False
     dtype: Annotated[
         Literal["float32", "bfloat16", "float16"] | None,
         BeforeValidator(_dtype),
         Flag("float32, bfloat16 or float16.", "TYPE"),
     ] = None
 
+    @model_validator(mode="after")
+    def _check_cuda_graphs(self) -> Self:
+        if self.cuda_graphs and self.compile is False:
+            raise ValueError("--cuda-graphs records compiled blocks, so it cannot be used with --no-compile")
+        if self.cuda_graphs and self.offload:
+            raise ValueError("--cuda-graphs cannot be used with --offload, which moves the weights that a graph reads")
+        return self
+
     def compiles(self, device_kind: str) -> bool:
         return device_kind != "cpu" if self.compile is None else self.compile
 
     def chosen(self) -> dict[str, Any]:
-        """The options that were set, as outputs and batches record them. Compiling counts only if it was asked for."""
-        names = ModelOptions.model_fields.keys() - (set() if self.compile else {"compile"})
+        """The options that may shape a result and were set. Compiling counts only if it was asked for."""
+        names = ModelOptions.model_fields.keys() - {"cuda_graphs"} - (set() if self.compile else {"compile"})
         return self.model_dump(include=names, exclude_defaults=True, mode="json")
 
     @property

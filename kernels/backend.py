@@ -46,6 +46,12 @@ class Problem:
     activation_bits: int  # what is to run: one of the scheme's `activation_choices`
     dtype: torch.dtype
     target: Target
+    expand_weights: bool = False  # whether to spend memory on keeping 4-bit weights as the 8-bit ones that run
+
+    @property
+    def keeps_expanded(self) -> bool:
+        runs_as_8_bit = (self.scheme.weight_bits, self.activation_bits) == (4, 8) and self.target.kind != "cpu"
+        return self.expand_weights and runs_as_8_bit
 
     @property
     def precision(self) -> str:
@@ -53,7 +59,7 @@ class Problem:
             return "dense"
         if self.activation_bits == FULL:
             return "weight-only"
-        return f"W{self.scheme.weight_bits}A{self.activation_bits}"
+        return f"W{self.scheme.weight_bits}A{self.activation_bits}" + " expanded" * self.keeps_expanded
 
 
 class Kernel(nn.Module, ABC):

@@ -5,6 +5,8 @@ import inspect
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..api.model_options import ModelOptions
 from ..loader.errors import CheckpointError
 from ..loader.files.checkpoint import WEIGHTS, Checkpoint, read_json
@@ -23,6 +25,7 @@ class PipelineFolder:
 
     def __init__(self, options: ModelOptions, device_kind: str = "cpu") -> None:
         self.options, self.dtype = options, compute_dtype(options.dtype, device_kind)
+        self.in_float32: set[str] = set()  # components that `dtype` does not apply to
         self.root = Source(str(DEMO)) if options.model in BUNDLED else Source.parse(options.model, options.revision)
         self.name = options.model if self.root.repo or options.model in BUNDLED else Path(self.root.path).resolve().name
         self.folder = self.root.fetch(weights=False)
@@ -69,7 +72,8 @@ class PipelineFolder:
     def _build(self, name: str, config: dict[str, Any]) -> Any:
         if not config.keys() & {"_class_name", "model_type"}:
             config = read_json((self.root / name).fetch(weights=False) / "config.json")
-        return build_skeleton(config, self.dtype, self._class(name).__name__)
+        dtype = torch.float32 if name in self.in_float32 else self.dtype
+        return build_skeleton(config, dtype, self._class(name).__name__)
 
     def _class(self, name: str) -> Any:
         match self.index.get(name):

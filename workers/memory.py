@@ -92,7 +92,7 @@ def _container_room() -> Iterator[int]:
 
 
 def _block_bytes(plan: Plan) -> list[int]:
-    sizes = {name: layer.stored.nbytes(layer.window, layer.choice.problem.dtype) for name, layer in plan.layers.items()}
+    sizes = {name: layer.nbytes for name, layer in plan.layers.items()}
     for name, tensor in plan.tensors.items():
         sizes[name] = math.prod(tensor.window.cut_shape(tensor.axes, tensor.stored.shape)) * tensor.dtype.itemsize
     under: Counter[str] = Counter()

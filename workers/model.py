@@ -29,6 +29,7 @@ class Model(PipelineFolder):
         super().__init__(options, device_kind)
         self.family = family_of(options.model, self.index)(self)
         self.components = self.family.components()
+        self.in_float32 = {name for name, component in self.components.items() if component.float32}
         quantized = [name for name, component in self.components.items() if component.quantized]
         for option, known in (("component", list(self.components)), ("quantization", quantized)):
             for name in getattr(options, option).keys() - set(known):
@@ -96,4 +97,5 @@ class Model(PipelineFolder):
             activations=options.activations,
             backend=options.backend,
             blockwise=blockwise,
+            expand_weights=options.expand_weights,
         )

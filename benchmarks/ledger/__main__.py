@@ -24,6 +24,7 @@ ROWS: dict[str, tuple[str, dict[str, Any]]] = {
     "BF16, stock": ("bf16", {}),
     "FP8": ("fp8", {}),
     "4-bit": ("4-bit", {}),
+    "4-bit, expanded": ("4-bit", {"expand_weights": True}),
 }
 
 Trace = dict[str, list[Launch]]  # of one block of each stack, and of the rest of the model

@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from quadtone.kernels.backend import Target
 from quadtone.kernels.linear import choose
@@ -98,19 +98,26 @@ CASES = {
 }
 
 
-def load(case: Case, precision: str, **options: Any) -> Plan:
-    """A filled plan. `precision` is bf16, fp8 or 4-bit, which is Nunchaku's INT4 for FLUX and else SVDQuant's NVFP4."""
-    model = build_skeleton(dict(case.config), BF16)
+def checkpoint(
+    model: nn.Module, precision: str, tensor: Callable[[tuple[int, ...], torch.dtype], Tensor]
+) -> Checkpoint:
+    """`precision` is bf16, fp8 or 4-bit, which is Nunchaku's INT4 for FLUX and SVDQuant's NVFP4 for the others."""
     header: Header = {key: (tuple(like.shape), BF16) for key, like in model.state_dict().items()}
     config: dict[str, Any] = {}
-    if precision == "4-bit" and "single_transformer_blocks" in case.depths:
+    if precision == "4-bit" and hasattr(model, "single_transformer_blocks"):
         header, config = _nunchaku(header), {"quantization_config": {"method": "svdquant"}}
     elif precision == "4-bit":
         header, config = _svdquant(header), {"quantization_config": write_config("nvfp4", RANK, ())}
     elif precision == "fp8":
         header, config = _fp8(header), {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
-    tensors = {key: _stored(key, *entry) for key, entry in header.items()}
-    plan = make_plan(model, Checkpoint(Path(), config, {}, tensors, {}, None), LoadOptions(**options), Ranks(), H100)
+    tensors = {key: Lazy(key, *entry, tensor(*entry).__getitem__) for key, entry in header.items()}
+    return Checkpoint(Path(), config, {}, tensors, {}, None)
+
+
+def load(case: Case, precision: str, **options: Any) -> Plan:
+    """A plan that has been filled."""
+    model = build_skeleton(dict(case.config), BF16)
+    plan = make_plan(model, checkpoint(model, precision, _stored), LoadOptions(**options), Ranks(), H100)
     with (  # these need values
         mock.patch.object(torch, "equal", return_value=True),  # real checkpoints smooth Q, K and V alike
         mock.patch.object(choose, "_fault", return_value=None),
@@ -120,10 +127,9 @@ def load(case: Case, precision: str, **options: Any) -> Plan:
     return plan
 
 
-def _stored(key: str, shape: tuple[int, ...], dtype: torch.dtype) -> Lazy:
+def _stored(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Vectors are real, because readers check scales and factors."""
-    whole = torch.ones(shape, dtype=dtype) if len(shape) < 2 else blank(*shape, dtype=dtype)
-    return Lazy(key, shape, dtype, whole.__getitem__)
+    return torch.ones(shape, dtype=dtype) if len(shape) < 2 else blank(*shape, dtype=dtype)
 
 
 def _quantized(header: Header, layer: Callable[[str, int, int], Header]) -> Header:

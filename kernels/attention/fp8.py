@@ -45,10 +45,10 @@ def choose_attention(device: torch.device) -> str:
     if not kernels:
         raise BackendError("FP8 attention needs the triton package; install it, or use --attention auto")
     # The last kernel takes the calls that the others cannot, so it must work whichever is chosen.
-    if fault := check_attention(kernels[-1], device).fault:
+    if fault := check_attention(kernels[-1], device).own_fault():
         raise BackendError(f"FP8 attention ({kernels[-1]}) {fault} on {target}. Use --attention auto")
     for kernel in kernels[:-1]:
-        if not (fault := check_attention(kernel, device).fault):
+        if not (fault := check_attention(kernel, device).own_fault()):
             return kernel
         _log.warning("passing over %s's FP8 attention on %s: it %s", kernel, target, fault)
     return kernels[-1]

@@ -34,6 +34,8 @@ class Architecture:
     fused: ClassVar[tuple[tuple[str, ...], ...]] = ()
     # Linears in the blocks that read the timestep's embedding, so their input has one row or very few.
     modulation: ClassVar[tuple[str, ...]] = ()
+    # Where they read the SiLU of one module's output, that module. Its first argument is the timestep.
+    timestep_embedder: ClassVar[str] = ""
     # Linears that quantization leaves alone: they are small, and their errors reach everything.
     sensitive: tuple[str, ...] = ("*embed*", "lm_head", "norm_out.*", "proj_in", "proj_out")
     # Stored tensors that the model rightly has no place for, and why.

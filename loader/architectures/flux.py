@@ -24,6 +24,7 @@ class Flux(Architecture):
     fused = (("to_q", "to_k", "to_v"), ("add_q_proj", "add_k_proj", "add_v_proj"))
     adapter_names = ADAPTERS
     modulation = ("*_blocks.*.norm*.linear",)
+    timestep_embedder = "time_text_embed"
 
     def head_counts(self) -> dict[str, int]:
         return {"attention heads": self.model.config.num_attention_heads}

@@ -21,6 +21,7 @@ class QwenImage(Architecture):
     }
     fused = (("to_q", "to_k", "to_v"), ("add_q_proj", "add_k_proj", "add_v_proj"))
     modulation = ("*_mod.1",)
+    timestep_embedder = "time_text_embed"
     sensitive = (*Architecture.sensitive, "img_in", "txt_in")
 
     def head_counts(self) -> dict[str, int]:

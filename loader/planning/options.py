@@ -19,6 +19,7 @@ class LoadOptions:
     backend: str = "auto"
     quantize_rest: str | None = None  # for the linears that a quantized checkpoint left dense; a dense one has none
     blockwise: bool = True  # whether the model may be quantized, and offloaded a block at a time
+    expand_weights: bool = False
 
     def __post_init__(self) -> None:
         check_names(self.activations, self.backend)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -44,6 +44,13 @@ class LayerPlan:
         """The window that is read. It is wider than `window` where that ends inside a run of rotated inputs."""
         return self.window.widened(self.stored.scheme.input_step, self.stored.in_features)
 
+    @property
+    def nbytes(self) -> int:
+        problem = self.choice.problem
+        if problem.keeps_expanded:
+            return problem.out_features * (problem.in_features + 4)  # a byte a weight, and a scale for each output
+        return self.stored.nbytes(self.held, problem.dtype)
+
 
 @dataclass(frozen=True)
 class TensorPlan:
@@ -76,7 +83,7 @@ class Plan:
         return self.architecture.model
 
     def report(self) -> LoadReport:
-        layers = sum(layer.stored.nbytes(layer.held, layer.choice.problem.dtype) for layer in self.layers.values())
+        layers = sum(layer.nbytes for layer in self.layers.values())
         once = {id(tensor.stored): tensor for tensor in self.tensors.values()}.values()
         rest = sum(math.prod(t.window.cut_shape(t.axes, t.stored.shape)) * t.dtype.itemsize for t in once)
         for table in list(self.embeddings.values())[:1]:
@@ -117,7 +124,9 @@ def make_plan(
         shape = window.widened(stored.scheme.input_step, stored.in_features).shape
         problem = Problem(stored.scheme, *shape, stored.svd_rank, stored.scheme.activation_bits, dtype, target)
         try:
-            choice = choose(problem, options.activations, options.backend)
+            choice = choose(
+                replace(problem, expand_weights=options.expand_weights), options.activations, options.backend
+            )
         except BackendError as error:
             raise CheckpointError(f"{name}: {error}") from error
         layers[name] = LayerPlan(stored, split, window, choice, parent)

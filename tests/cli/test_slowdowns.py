@@ -36,7 +36,10 @@ def invoke(*arguments):
 @pytest.mark.parametrize("command", ["generate", "batch"])
 def test_a_fall_during_the_first_request_is_said_once_and_stays_in_the_status(command, tmp_path):
     (tmp_path / "prompts.txt").write_text("a heron\nan egret\n")
-    arguments = {"generate": ["a heron", "-o", tmp_path / "a.png"], "batch": [tmp_path / "prompts.txt", "--out", tmp_path]}
+    arguments = {
+        "generate": ["a heron", "-o", tmp_path / "a.png"],
+        "batch": [tmp_path / "prompts.txt", "--out", tmp_path],
+    }
     with LocalService(engine=FallsBack, warm_up=False, device="cpu") as service:
         server = "--server", service.address
         assert "Slow" not in invoke("status", *server).stdout

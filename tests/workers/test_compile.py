@@ -12,7 +12,9 @@ from quadtone.api.model_options import ModelOptions
 from quadtone.kernels.backend import BackendError
 from quadtone.kernels.synthetic import relative_error
 from quadtone.workers.accelerate import compile as compiling
+from quadtone.workers.accelerate.graphs import record_blocks
 from quadtone.workers.errors import OutOfMemory
+from quadtone.workers.stages import denoise
 from support.compiling import compiled_with, serve_compiled
 from support.families import REQUESTS, without
 from support.stages import assert_differs, assert_matches, generate, load_stages
@@ -21,7 +23,8 @@ FLUX = {"prompt": "a red circle", "seed": 1, "steps": 2, "width": 32, "height": 
 # Among them: as many text tokens as picture tokens, as many as a head is wide, and few enough for the few-row kernels.
 SHAPES = [(32, 32, 64), (32, 32, 16), (16, 48, 7), (48, 16, 48), (8, 8, 2), (8, 16, 77)]
 SHAPES += [(64, 64, 32), (40, 24, 128), (24, 24, 36), (72, 8, 5), (16, 16, 300), (56, 40, 19)]
-MIXED = {"quantization": "fp8", "ignore": "single_transformer_blocks.1"}
+# With rounded activations, the last bit of a sum could change a code.
+MIXED = {"quantization": "fp8", "activations": "full", "ignore": "single_transformer_blocks.1"}
 
 
 @pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.slow)])
@@ -40,7 +43,7 @@ def test_a_mixed_checkpoint_serves_a_dozen_shapes_with_the_graphs_of_the_first(t
 def test_no_family_compiles_again_after_its_warm_up(tiny, name, graphs):
     info, full = load_stages(tiny(name))["encode"].model.info, REQUESTS[name]
     wider = full | {"prompt": "a much longer prompt than before", "width": full["width"] + info.size_step}
-    plain = without(full, *{"first_frame", "last_frame", "negative_prompt"} - set(info.required))
+    plain = without(full, *{"first_frame", "last_frame", "negative_prompt", "guidance"} - set(info.required))
     requests = [{"prompt": "warm-up", "seed": 0, **info.warm_up}, full, wider, plain]
     counts, compiled, eager = serve_compiled(None, tiny(name), requests, {})
     assert counts == [graphs] * 4
@@ -99,7 +102,7 @@ def test_a_failure_to_compile_falls_back_and_says_why(tiny, by_default):
 
 
 def test_a_failure_is_an_error_when_compiling_was_asked_for(tiny):
-    with compiled_with(broken), pytest.raises(BackendError, match=r"--compile was asked for.*Python\.h"):
+    with compiled_with(broken), pytest.raises(BackendError, match=r"--compile .* was asked for.*Python\.h"):
         generate(load_stages(tiny("wan21"), compile=True), REQUESTS["wan21"])
 
 
@@ -126,3 +129,27 @@ def test_only_gpus_compile_by_default_and_only_asking_for_it_is_recorded():
     choices = [ModelOptions(), ModelOptions(compile=False), ModelOptions(compile=True)]
     assert [(one.compiles("cuda"), one.compiles("cpu")) for one in choices] == [(1, 0), (0, 0), (1, 1)]
     assert [one.chosen() for one in choices] == [{}, {}, {"compile": True}]
+
+
+def test_cuda_graphs_are_asked_of_inductor_with_one_run_for_each_call_of_the_model(tiny, monkeypatch):
+    runs, asked = [], []
+    monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", lambda: runs.append(len(asked)))
+
+    def backend(graph, _):
+        asked.append(torch._inductor.config.triton.cudagraphs)
+        return graph.forward
+
+    with pytest.raises(BackendError, match="--cuda-graphs needs a GPU"):
+        load_stages(tiny("wan21"), cuda_graphs=True)
+    monkeypatch.setattr(denoise, "record_blocks", lambda model, _: record_blocks(model, torch.device("cuda")))
+    with compiled_with(backend):
+        generate(load_stages(tiny("wan21"), cuda_graphs=True), REQUESTS["wan21"] | {"steps": 2, "guidance": 3})
+    assert (asked, runs) == ([True], [0, 1, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("other", "named"), [({"compile": False}, "--no-compile"), ({"offload": "layers"}, "--offload")]
+)
+def test_cuda_graphs_refuse_what_they_cannot_record(other, named):
+    with pytest.raises(ValueError, match=f"--cuda-graphs.*{named}"):
+        ModelOptions(cuda_graphs=True, **other)

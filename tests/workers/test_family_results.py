@@ -90,6 +90,12 @@ def test_the_warm_up_request_runs_in_bfloat16(tiny, name):
     assert frames.shape == (warm_up.get("frames", 1), warm_up["height"], warm_up["width"], 3)
 
 
+def test_wans_vae_and_clip_stay_in_float32(tiny):
+    model = load_stages(tiny("wan21-i2v"), dtype="bfloat16")["encode"]
+    dtypes = {name: model.components[name].dtype for name in ("text_encoder", "vae", "image_encoder")}
+    assert dtypes == {"text_encoder": torch.bfloat16, "vae": torch.float32, "image_encoder": torch.float32}
+
+
 @pytest.mark.parametrize(
     ("name", "component", "absent", "present"),
     [

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -30,6 +30,8 @@ INDUCTOR = {
     "post_grad_custom_pre_pass": ShareInputs(),
     # Otherwise each process times its kernels to choose an order of summation, and replicas' results differ.
     "deterministic": True,
+    # A short first prompt would otherwise fix a way of summing that suits only a few tokens.
+    "split_reductions": False,
 }
 
 
@@ -40,13 +42,15 @@ class CompiledBlocks:
     If compiling fails, the blocks run eagerly and `failure` says why. With `required`, that is an error.
     """
 
-    def __init__(self, architecture: Architecture, required: bool = False) -> None:
-        self.required = required
+    def __init__(self, architecture: Architecture, required: bool = False, settings: Mapping[str, Any] = {}) -> None:
+        """`settings` are more of Inductor's."""
+        self.architecture, self.required = architecture, required
         self.failure: str | None = None
-        self._dynamo, self._inductor = torch._dynamo.config.patch(DYNAMO), torch._inductor.config.patch(INDUCTOR)
+        self._dynamo = torch._dynamo.config.patch(DYNAMO)
+        self._inductor = torch._inductor.config.patch({**INDUCTOR, **settings})
         self._choices = WholeRows()
         model = architecture.model
-        names = repeated_blocks(model)
+        self.names = names = repeated_blocks(model)
         if not names:
             self._give_up(f"{type(model).__name__} declares no repeated blocks")
         keep_compiled_code()
@@ -80,7 +84,7 @@ class CompiledBlocks:
 
     def _give_up(self, reason: str) -> None:
         if self.required:
-            raise BackendError(f"--compile was asked for, but compiling failed: {reason}")
+            raise BackendError(f"--compile or --cuda-graphs was asked for, but compiling failed: {reason}")
         log.warning("compiling failed, so the transformer runs eagerly: %s", reason)
         self.failure = reason
 

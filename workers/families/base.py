@@ -4,6 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import torch
+from torch import Tensor
+
 from ...api.model_info import ModelInfo
 from ...api.pictures import read_picture
 from ...loader.errors import CheckpointError
@@ -97,6 +100,10 @@ class Family(ABC):
     def denoiser_overrides(self, context: RequestContext) -> dict[str, Any]:
         """Arguments that replace the blocks' own in the call of a transformer that is about to be made."""
         return {}
+
+    def embedded_timesteps(self, timesteps: Tensor, dtype: torch.dtype) -> Tensor:
+        """The scheduler's timesteps as the transformer's embedder gets them, so that modulation can be done ahead."""
+        return timesteps.to(dtype)
 
     @abstractmethod
     def media(self, state: Any) -> Media:

@@ -25,6 +25,7 @@ class Component:
     quantized: bool = False
     # Stages that read its config but not its weights. Without it, diffusers would assume default sizes.
     config_in: tuple[str, ...] = ()
+    float32: bool = False  # whatever dtype the rest of the pipeline computes in
 
     @property
     def has_weights(self) -> bool:

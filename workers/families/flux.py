@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from ...api.model_info import ModelInfo
 from ...protos.v1.api_pb2 import GenerateRequest
 from ..media.output import Media
@@ -61,6 +64,9 @@ class Flux(Family):
             "guidance_scale": request.guidance,
             "max_sequence_length": request.max_sequence_length,
         }
+
+    def embedded_timesteps(self, timesteps: Tensor, dtype: torch.dtype) -> Tensor:
+        return (timesteps / 1000).to(dtype) * 1000
 
     def media(self, state: Any) -> Media:
         return Media.from_floats(state.get("images"))

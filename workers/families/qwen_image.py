@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from ...api.model_info import ModelInfo
 from ...loader.errors import CheckpointError
 from ...protos.v1.api_pb2 import GenerateRequest
@@ -91,6 +94,9 @@ class QwenImage(Family):
     def denoiser_overrides(self, context: RequestContext) -> dict[str, Any]:
         # One prompt is never padded, and even a mask of ones rules out the fastest attention kernels.
         return {"encoder_hidden_states_mask": None}
+
+    def embedded_timesteps(self, timesteps: Tensor, dtype: torch.dtype) -> Tensor:
+        return timesteps.to(dtype) / 1000
 
     def media(self, state: Any) -> Media:
         return Media.from_floats(state.get("images"))

@@ -1,6 +1,7 @@
 """Wan 2.1 and Wan2.2-A14B, from text or from a first frame."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -56,11 +57,13 @@ class Wan(Family):
         self.with_clip = self.from_picture and self.boundary is None
 
     def components(self) -> Mapping[str, Component]:
+        # diffusers' documentation loads these two in float32.
+        vae, clip = (replace(one, float32=True) for one in (TWO_WAY_VAE if self.from_picture else VAE, IMAGE_ENCODER))
         return {
             "text_encoder": TEXT_ENCODER,
             "tokenizer": TOKENIZER,
-            "vae": TWO_WAY_VAE if self.from_picture else VAE,
-            **({"image_encoder": IMAGE_ENCODER, "image_processor": PROCESSOR} if self.with_clip else {}),
+            "vae": vae,
+            **({"image_encoder": clip, "image_processor": PROCESSOR} if self.with_clip else {}),
             **dict.fromkeys(self.experts, DENOISER),
             "scheduler": SCHEDULER,
         }

@@ -1,8 +1,12 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from ...loader.planning.plan import Plan
 from ..accelerate.attention import use_fp8_attention
+from ..accelerate.graphs import record_blocks
+from ..accelerate.modulation import ModulationAhead
 from ..context import RequestContext
 from ..families.components import Role
 from .base import Stage
@@ -29,10 +33,12 @@ class DenoiseStage(Stage):
         for name in self.family.named(Role.DENOISER):
             if options.attention == "fp8":
                 self.settings["attention"] = use_fp8_attention(plans[name].model, self.device)
-            if options.compiles(self.device.type):
+            if options.compiles(self.device.type) or options.cuda_graphs:
                 from ..accelerate.compile import CompiledBlocks  # importing Inductor takes seconds
 
-                self.compiled[name] = CompiledBlocks(plans[name].architecture, required=bool(options.compile))
+                graphs = record_blocks(plans[name].model, self.device) if options.cuda_graphs else {}
+                required = bool(options.compile or options.cuda_graphs)
+                self.compiled[name] = CompiledBlocks(plans[name].architecture, required, graphs)
         if options.compile:
             self.settings["compile"] = "blocks"
 
@@ -61,4 +67,15 @@ class DenoiseStage(Stage):
         self.family.prepare_denoise(context)
         for denoiser in self.denoisers:
             context.cleanup.enter_context(denoiser.register_forward_pre_hook(override, prepend=True, with_kwargs=True))
+        self._modulate_ahead(context)
         return {"generator": context.generator(), AFTER_STEP: after_step, BEFORE_LOOP: predictor.hook()}
+
+    def _modulate_ahead(self, context: RequestContext) -> None:
+        def coming(dtype: torch.dtype) -> Sequence[torch.Tensor]:
+            scheduler = context.pipeline.scheduler
+            start = scheduler.step_index or getattr(scheduler, "begin_index", None) or 0
+            return self.family.embedded_timesteps(scheduler.timesteps[start:], dtype).to(self.device).unbind()
+
+        for blocks in self.compiled.values():
+            if blocks.architecture.timestep_embedder:
+                context.cleanup.enter_context(ModulationAhead(blocks.architecture, blocks.names, coming).active())

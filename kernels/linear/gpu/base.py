@@ -23,7 +23,9 @@ class GpuKernel(Kernel):
             return "needs an NVIDIA GPU from Ampere on, or AMD's gfx942 or gfx950"
         if problem.scheme.weight_bits == FULL:
             return "runs only quantized layers"
-        if problem.dtype not in (torch.bfloat16, torch.float16):
+        # Models keep a few layers in float32, and FP8 checkpoints quantize those too.
+        kept_wide = (problem.dtype, problem.scheme.weight_bits, problem.activation_bits) == (torch.float32, 8, FULL)
+        if problem.dtype not in (torch.bfloat16, torch.float16) and not kept_wide:
             return "computes in bfloat16 or float16"
         if problem.out_features % 16 or problem.in_features % 16:
             return f"needs sizes that are multiples of 16, not {problem.in_features} to {problem.out_features}"

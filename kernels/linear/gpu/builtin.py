@@ -40,7 +40,16 @@ class _Builtin(TwoStepKernel):
             return layouts.for_fp4(weight, problem)
         if problem.scheme.weight_bits == 8:
             return layouts.for_fp8(weight, problem)
-        return layouts.for_expansion(weight, problem, self.folds)
+        tensors = layouts.for_expansion(weight, problem, self.folds)
+        return self._expanded(tensors) if problem.keeps_expanded else tensors
+
+    def _expanded(self, tensors: Tensors) -> Tensors:
+        from .triton_decode import expand
+
+        with torch.cuda.device_of(tensors["codes"]):
+            codes = expand(tensors, self.problem, byte_type(self.problem.target), self.folds)
+        kept = ("bias", "smooth", "output_scales", *(() if self.folds else ("down", "up")))
+        return {"codes": codes} | {name: tensors[name] for name in kept if name in tensors}
 
     @classmethod
     def run(cls, x: Tensor, tensors: Tensors, problem: Problem) -> Tensor:
@@ -50,7 +59,7 @@ class _Builtin(TwoStepKernel):
         bits = problem.activation_bits
         if bits == 4:
             return cls.multiply4(x, *quantize4(x, tensors, problem.scheme.input_step), tensors, problem)
-        if bits != problem.scheme.weight_bits and len(x) <= FEW_ROWS:
+        if len(x) <= FEW_ROWS and not _holds_8_bits(problem) and x.dtype != torch.float32:
             return few_rows_linear(x, tensors, problem)
         if bits == FULL:
             return torch.nn.functional.linear(x, expand(tensors, problem, x.dtype), tensors.get("bias"))
@@ -64,8 +73,7 @@ class _Builtin(TwoStepKernel):
     def multiply(cls, x: Tensor, codes: Tensor, scales: Tensor, tensors: Tensors, problem: Problem) -> Tensor:
         from .triton_decode import expand
 
-        stored = problem.scheme.weight_bits == 8
-        weight = tensors["codes"] if stored else expand(tensors, problem, codes.dtype, cls.folds)
+        weight = tensors["codes"] if _holds_8_bits(problem) else expand(tensors, problem, codes.dtype, cls.folds)
         return cls.multiply8(x, codes, scales, weight, tensors, problem)
 
     def reads_raw_input(self) -> bool:
@@ -147,3 +155,8 @@ class TritonKernel(_Builtin):
         from .triton_gemm import gemm4
 
         return gemm4(x, codes, scales, tensors, problem)
+
+
+def _holds_8_bits(problem: Problem) -> bool:
+    """Whether the layer's codes go to the tensor cores as they are."""
+    return problem.activation_bits == 8 and (problem.scheme.weight_bits == 8 or problem.keeps_expanded)

@@ -1,0 +1,54 @@
+"""Modulation that is computed for many steps at once, against the same stages computing it at every step."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from quadtone.kernels.synthetic import relative_error
+from quadtone.workers.accelerate.modulation import Precomputed
+from quadtone.workers.errors import Cancelled
+from support.families import REQUESTS
+from support.stages import assert_matches, generate, load_stages
+
+FLUX = {"prompt": "a red circle", "seed": 1, "width": 16, "height": 16, "max_sequence_length": 8}
+
+
+@pytest.fixture(autouse=True)
+def _no_compiler(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+
+
+def watched(stages, name):
+    """The number of steps in each call of this layer."""
+    calls, layer = [], stages["denoise"].components["transformer"].get_submodule(name)
+    layer.register_forward_hook(lambda _, args, __: calls.append(len(args[0])))
+    return calls
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("family", ["flux", "qwen-image"])
+def test_twenty_steps_read_the_weights_twice(tiny, tiny_flux, family, dtype):
+    folder, request = (tiny_flux, FLUX) if family == "flux" else (tiny(family), REQUESTS[family])
+    stages, request = load_stages(folder, compile=True, dtype=dtype, offload="layers"), request | {"steps": 20}
+    calls = watched(stages, "transformer_blocks.0." + ("norm1.linear" if family == "flux" else "txt_mod.1"))
+    ours, theirs = generate(stages, request), generate(load_stages(folder, dtype=dtype), request)
+    assert calls == [16, 4]
+    assert relative_error(ours["latents"], theirs["latents"]) < (1e-5 if dtype == "float32" else 1e-2)
+
+
+def test_a_wrong_forecast_changes_nothing(tiny_flux):
+    stages, request = load_stages(tiny_flux, compile=True), FLUX | {"steps": 3}
+    calls = watched(stages, "single_transformer_blocks.0.norm.linear")
+    with mock.patch.object(stages["denoise"].family, "embedded_timesteps", lambda steps, dtype: steps + 1):
+        assert_matches(generate(stages, request), generate(load_stages(tiny_flux), request))
+    assert calls == [3, 2, 1]
+
+
+def test_a_request_that_stops_leaves_the_model_as_it_was(tiny_flux):
+    stages = load_stages(tiny_flux, compile=True)
+    model = stages["denoise"].components["transformer"]
+    with mock.patch.object(model.proj_out, "forward", side_effect=Cancelled), pytest.raises(Cancelled):
+        generate(stages, FLUX)
+    assert not any(isinstance(module, Precomputed) for module in model.modules())
+    assert not model.time_text_embed._forward_hooks
