@@ -102,7 +102,7 @@ class ModelOptions(BaseModel):
         return self
 
     def compiles(self, device_kind: str) -> bool:
-        return device_kind != "cpu" if self.compile is None else self.compile
+        return self.cuda_graphs or (device_kind != "cpu" if self.compile is None else self.compile)
 
     def chosen(self) -> dict[str, Any]:
         """The options that may shape a result and were set. Compiling counts only if it was asked for."""

@@ -50,7 +50,7 @@ def waiting(title: str) -> Iterator[Callable[[str], None]]:
 
 
 @contextmanager
-def progress_bars(count: int) -> Iterator[Callable[["Progress"], None]]:
+def progress_bars(count: int, on_accepted: Callable[[], None] = lambda: None) -> Iterator[Callable[["Progress"], None]]:
     from rich import progress
 
     columns = progress.TextColumn("{task.description}"), progress.BarColumn(), progress.TimeRemainingColumn()
@@ -61,6 +61,8 @@ def progress_bars(count: int) -> Iterator[Callable[["Progress"], None]]:
         stages: dict[int, str] = {}
 
         def show(event: "Progress") -> None:
+            if not tasks:
+                on_accepted()
             label = f"{event.index + 1} of {count}: {event}" if count > 1 else str(event)
             if event.seconds_left and event.seconds_left >= 1:
                 label += f", {event.seconds_left:.0f} s left"

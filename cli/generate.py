@@ -53,8 +53,7 @@ def generate(
             print(json.dumps({"id": id}) if as_json else id)
             return
         slowdowns = Slowdowns(client)
-        slowdowns.show()
-        with progress_bars(request.count) as show:
+        with progress_bars(request.count, on_accepted=slowdowns.show) as show:
             on_preview = partial(_save_preview, (output or Path("out")).with_suffix(".preview.jpg"))
             result = client.generate(prompt, on_progress=show, on_preview=on_preview, **options)
         report = save_result(result, output)

@@ -33,7 +33,8 @@ class StreamedLinear(StandIn):
 
 class StreamedModel(Model):
     def __init__(self, options: ModelOptions, device: torch.device) -> None:
-        super().__init__(options, device.type)
+        # Calibration watches every layer's input, which compiled blocks would not show it.
+        super().__init__(options.model_copy(update={"compile": False, "cuda_graphs": False}), device.type)
         self.device = device
 
     def whole_plan(self, name: str, stage: str = "denoise") -> Plan:

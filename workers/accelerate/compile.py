@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 from torch._inductor.virtualized import V
-from torch.utils._pytree import tree_map_only
 
 from ...kernels.backend import BackendError
 from ...kernels.faults import describe_crash, is_device_fault
@@ -66,7 +65,7 @@ class CompiledBlocks:
         def forward(*args: Any, **kwargs: Any) -> Any:
             if self.failure:
                 return eager(*args, **kwargs)
-            args, kwargs = tree_map_only(Tensor, any_length, (args, kwargs))
+            args, kwargs = any_length(args), {name: any_length(value) for name, value in kwargs.items()}
             try:
                 with self._dynamo, self._inductor, V.set_choices_handler(self._choices):
                     return compiled(*args, **kwargs)
@@ -94,8 +93,12 @@ def repeated_blocks(model: nn.Module) -> list[str]:
     return [name for name, module in model.named_modules() if type(module).__name__ in classes]
 
 
-def any_length(x: Tensor) -> Tensor:
+def any_length(x: Any) -> Any:
     """The same values, as an input that compiled code accepts whatever its number of tokens."""
+    if type(x) is tuple:
+        return tuple(map(any_length, x))
+    if not isinstance(x, Tensor):
+        return x  # a block may write into a list or a dictionary, so those are not copied
     # A slice of a longer sequence is contiguous but keeps that sequence's stride, which would need its own graph.
     x = x.contiguous().view(-1).view(x.shape).detach()
     # Tokens follow the batch in states, come first in a table of positions, and come last in a mask or an index.

@@ -33,7 +33,7 @@ class DenoiseStage(Stage):
         for name in self.family.named(Role.DENOISER):
             if options.attention == "fp8":
                 self.settings["attention"] = use_fp8_attention(plans[name].model, self.device)
-            if options.compiles(self.device.type) or options.cuda_graphs:
+            if options.compiles(self.device.type):
                 from ..accelerate.compile import CompiledBlocks  # importing Inductor takes seconds
 
                 graphs = record_blocks(plans[name].model, self.device) if options.cuda_graphs else {}
