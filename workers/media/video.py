@@ -16,8 +16,9 @@ X264 = {
     "crf": "18",
     "preset": "veryfast",
     "threads": "4",  # fixed, because the bytes depend on it
-    # Players guess at colours that are not labelled, and guess differently.
-    "x264-params": "colorprim=bt709:transfer=bt709:colormatrix=bt709:range=tv",
+    # Players guess at colours that are not labelled, and guess differently. Without cpu-independent, x264's AVX-512
+    # code for its macroblock tree lets whatever was in the heap change the bytes.
+    "x264-params": "colorprim=bt709:transfer=bt709:colormatrix=bt709:range=tv:cpu-independent=1",
 }
 
 
