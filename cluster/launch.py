@@ -3,7 +3,8 @@
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
@@ -19,7 +20,7 @@ from ..loader.files import hub
 from ..loader.load import default_device
 from ..workers.memory import check_fit
 from ..workers.model import Model
-from ..workers.preflight import preflight
+from ..workers.preflight import StagePlans, preflight
 from .placement import PlacementError, lay_out, shortfall
 from .runtime import cluster_address, joined_ray, private_ray
 
@@ -44,14 +45,10 @@ def check_model(config: Config) -> ModelInfo:
         # The whole card, because asking what is free would leave a CUDA context on it.
         size = max(torch.cuda.get_device_properties(index).total_memory for index in range(gpus))
         for stages in lay_out(config.stages, gpus).sharing():
-            check_fit({stage: plans[stage] for stage in stages}, default_device(), bool(options.offload), size)
+            check_fit(_copies(plans, stages), default_device(), bool(options.offload), size)
     if not joining and (options.offload or not gpus):  # then this machine's memory holds every replica
-        copies = {
-            f"{name} replica {replica}" if stage.replicas > 1 else name: plans[name]
-            for name, stage in config.stages.items()
-            for replica in range(stage.replicas)
-        }
-        check_fit(copies, torch.device("cpu"))
+        every = [name for name, stage in config.stages.items() for _ in range(stage.replicas)]
+        check_fit(_copies(plans, every), torch.device("cpu"))
     return model.info
 
 
@@ -79,6 +76,16 @@ def launch(config: Config, model: ModelInfo, credentials: Credentials) -> Iterat
         load = partial(load_engine, config.model_options(), pins=dict(hub.seen))
         with Deployment(config, model, load, credentials) as deployment:
             yield deployment
+
+
+def _copies(plans: StagePlans, stages: Sequence[str]) -> StagePlans:
+    """An entry for each replica of these stages."""
+    counts = Counter(stages)
+    return {
+        f"{name} replica {n}" if count > 1 else name: plans[name]
+        for name, count in counts.items()
+        for n in range(count)
+    }
 
 
 def _local_gpus(config: Config) -> int:

@@ -48,12 +48,12 @@ class Layout:
         return round(sum(bundle.get(resource, 0) for group in self.groups for bundle in group), 4)
 
     def sharing(self) -> set[tuple[str, ...]]:
-        """Each set of stages that some GPU holds."""
+        """The tenants of each kind of GPU: a stage's name for each of its ranks there."""
         tenants: dict[tuple[int, int], list[str]] = {}
         for placed in self.replicas:
             for bundle in placed.bundles:
                 tenants.setdefault((placed.group, bundle), []).append(placed.stage)
-        return {tuple(sorted(set(stages))) for stages in tenants.values()}
+        return {tuple(sorted(stages)) for stages in tenants.values()}
 
 
 def lay_out(stages: Stages, gpus: float | None) -> Layout:
