@@ -87,6 +87,7 @@ class Config(ModelOptions):
     host: Annotated[str, ServerFlag("Address to listen on. Default: 127.0.0.1.", "ADDRESS")] = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535), ServerFlag("Default: 50051. 0 takes a free one.", "N")] = 50051
     metrics_port: Annotated[Port | None, ServerFlag("Serve /metrics and /ready over HTTP.", "N")] = None
+    http_port: Annotated[Port | None, ServerFlag("Serve the HTTP API, and a page to try the model.", "N")] = None
     state_dir: Annotated[File | None, ServerFlag("Keep jobs here, so that they outlive the server.", "DIR")] = None
     token_file: Annotated[
         File | None, ServerFlag("Require this bearer token. QUADTONE_TOKEN also gives it.", "FILE")
@@ -120,6 +121,8 @@ class Config(ModelOptions):
             raise ValueError("--tls-cert and --tls-key must be given together")
         if self.port == self.metrics_port:
             raise ValueError("--port and --metrics-port must differ")
+        if self.http_port and self.http_port in (self.port, self.metrics_port):
+            raise ValueError("--http-port must differ from --port and --metrics-port")
         return self
 
     @property

@@ -15,10 +15,11 @@ def serve(
     listen_flags: ListenFlags,
     model: Annotated[str | None, typer.Argument(help=MODEL_HELP, show_default=False)] = None,
 ) -> None:
-    """Serve a model over gRPC. SIGTERM finishes the accepted requests first; Ctrl-C stops at once."""
+    """Serve a model over gRPC and HTTP. SIGTERM finishes the accepted requests first; Ctrl-C stops at once."""
     from ..gateway.credentials import Credentials
     from ..gateway.server import check_ports, check_state_dir
     from ..gateway.slowdowns import slowdowns
+    from ..protos.transport import address
 
     config = model_flags.to_config(model=model, **listen_flags.values)
     credentials = Credentials.read(config)
@@ -36,6 +37,9 @@ def serve(
             for text in slowdowns(deployment.topology.replicas, {}, config.device):
                 log.warning("Slow: %s", text)
             log.info("Serving %s on %s", info.name, deployment.address)
+            if config.http_port:
+                scheme = "https" if credentials.tls else "http"
+                log.info("The page and the HTTP API are at %s://%s", scheme, address(config.host, config.http_port))
             while True:
                 deployment.check()
                 time.sleep(0.5)

@@ -32,7 +32,7 @@ REBIND_TRIES = 100
 
 
 def check_ports(config: Config) -> None:
-    for port in filter(None, (config.port, config.metrics_port)):
+    for port in filter(None, (config.port, config.metrics_port, config.http_port)):
         try:
             listen(config.host, port).close()
         except OSError as error:
@@ -67,6 +67,11 @@ class GatewayServer:
             if config.metrics_port:
                 app = service.metrics.app(lambda: service.ready)
                 stack.push_async_callback(HttpServer(app, config.host, config.metrics_port).stop)
+            if config.http_port:
+                from .http.app import make_app  # FastAPI takes half a second to import
+
+                api = make_app(service, self.jobs, self._credentials, config, self._port)
+                stack.push_async_callback(HttpServer(api, config.host, config.http_port, self._credentials.tls).stop)
             self._open = stack.pop_all()
         return self._port
 

@@ -13,11 +13,11 @@ from grpc import StatusCode
 from PIL import Image
 
 from quadtone.api import pictures
+from quadtone.api.pictures import blank_picture
 from quadtone.client import RequestError, exchange
 from quadtone.gateway import admission, generation
 from quadtone.protos.v1.api_pb2 import GenerateRequest
 from quadtone.protos.v1.api_pb2_grpc import QuadtoneServiceStub
-from support.families import picture
 from support.serving import Gated, failure, on_loop, serving, until
 
 GENERATE = "/quadtone.v1.QuadtoneService/Generate"
@@ -90,14 +90,14 @@ def test_cheap_checks_come_before_a_picture_is_decoded(shared, monkeypatch):
     opened, open_picture = [], pictures.open_picture
     monkeypatch.setattr(pictures, "open_picture", lambda data: opened.append(1) or open_picture(data))
     for bad in ({"width": 33}, {"steps": 0}, {"format": "gif"}, {"use_lora": "none"}):
-        assert failure(shared[1].generate, "a", first_frame=picture(1), **bad)[0] == StatusCode.INVALID_ARGUMENT
+        assert failure(shared[1].generate, "a", first_frame=blank_picture(11), **bad)[0] == StatusCode.INVALID_ARGUMENT
     assert not opened
-    assert shared[1].generate("a", first_frame=picture(1), count=3).data
+    assert shared[1].generate("a", first_frame=blank_picture(11), count=3).data
     assert len(opened) == 1
 
 
 def test_uploads_beyond_the_budget_are_refused_and_small_requests_are_not():
-    upload = picture(1) + bytes(30 << 20)
+    upload = blank_picture(11) + bytes(30 << 20)
     with serving(engine=Gated, max_upload_mib=80) as (service, client, pool):
         uploads, results = service.server.service.uploads, []
         for count in (1, 2):

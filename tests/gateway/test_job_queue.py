@@ -15,12 +15,12 @@ from grpc import StatusCode
 from typer.testing import CliRunner
 
 from quadtone.api.config import ConfigError
+from quadtone.api.pictures import blank_picture
 from quadtone.cli.main import app
 from quadtone.client import AsyncClient
 from quadtone.gateway.credentials import Caller, Credentials
 from quadtone.gateway.jobs.store import JobStore
 from support.fake_stage import INFO
-from support.families import picture
 from support.serving import Gated, LocalService, failure, on_loop, serving, until
 
 
@@ -36,7 +36,7 @@ def stored(folder):
 
 def test_a_job_outlives_its_client_and_gives_generates_bytes(shared):
     service, client = shared
-    options = {"count": 3, "first_frame": picture(1), "use_lora": "ink:0.5"}
+    options = {"count": 3, "first_frame": blank_picture(11), "use_lora": "ink:0.5"}
     with service.client() as other:
         id = other.submit("a heron", **options).id
     status, result = client.job(id).status(), client.job(id).result(timeout=60)
@@ -129,12 +129,15 @@ def test_the_next_server_finishes_what_is_left_and_repeats_no_output(shared, tmp
         with pytest.raises(ConfigError, match="another server is using"):
             JobStore(tmp_path)
     with serving(state_dir=tmp_path, start=False) as (_, client, _):
-        ids.append(client.submit("b", first_frame=picture(1), idempotency_key="k").id)
+        ids.append(client.submit("b", first_frame=blank_picture(11), idempotency_key="k").id)
         seed = client.job(ids[1]).status().request.seed
     (tmp_path / "jobs/job_left_by_a_kill").mkdir()
     with serving(state_dir=tmp_path) as (service, client, _):
-        assert client.submit("b", first_frame=picture(1), idempotency_key="k").id == ids[1]
-        expected = shared[1].generate("a", seed=10, count=3), shared[1].generate("b", seed=seed, first_frame=picture(1))
+        assert client.submit("b", first_frame=blank_picture(11), idempotency_key="k").id == ids[1]
+        expected = (
+            shared[1].generate("a", seed=10, count=3),
+            shared[1].generate("b", seed=seed, first_frame=blank_picture(11)),
+        )
         for id, result in zip(ids, expected, strict=True):
             assert [one.data for one in client.job(id).result().outputs] == [one.data for one in result.outputs]
         assert sorted(service.engines("decode")[0].prompts) == ["a", "a", "b", "warm-up"]

@@ -1,19 +1,14 @@
-import datetime
-import ipaddress
 import logging
 
 import grpc
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from quadtone.api.config import Config, ConfigError
 from quadtone.client import RequestError, exchange
 from quadtone.gateway.credentials import Credentials
 from quadtone.protos.link import StageLink
-from support.serving import SECRET, LocalService, on_loop
+from support.serving import SECRET, LocalService, make_certificate, on_loop
 
 
 @pytest.fixture
@@ -24,17 +19,7 @@ def token_file(tmp_path):
 
 @pytest.fixture
 def certificate(tmp_path):
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "quadtone")])
-    hosts = x509.SubjectAlternativeName(
-        [x509.IPAddress(ipaddress.ip_address("127.0.0.1")), x509.DNSName("quadtone.test")]
-    )
-    day = datetime.timedelta(days=1)
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
-    (tmp_path / "cert").write_bytes(builder.add_extension(hosts, False).sign(key, hashes.SHA256()).public_bytes(pem))
-    (tmp_path / "key").write_bytes(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain))
-    return {"tls_cert": tmp_path / "cert", "tls_key": tmp_path / "key"}
+    return make_certificate(tmp_path)
 
 
 def test_every_call_but_health_needs_the_token(token_file, monkeypatch):

@@ -1,7 +1,9 @@
 """Servers for tests: the real gateway and stage ports in this process, or a real deployment on the shared Ray."""
 
 import asyncio
+import datetime
 import functools
+import ipaddress
 import logging
 import socket
 import threading
@@ -10,6 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from quadtone.api.config import load_config
 from quadtone.client import Client, RequestError
@@ -35,6 +40,21 @@ def until(condition, seconds=60):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def make_certificate(folder):
+    """As the settings that name it and its key."""
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "quadtone")])
+    hosts = x509.SubjectAlternativeName(
+        [x509.IPAddress(ipaddress.ip_address("127.0.0.1")), x509.DNSName("quadtone.test")]
+    )
+    day = datetime.timedelta(days=1)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
+    (folder / "cert").write_bytes(builder.add_extension(hosts, False).sign(key, hashes.SHA256()).public_bytes(pem))
+    (folder / "key").write_bytes(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain))
+    return {"tls_cert": folder / "cert", "tls_key": folder / "key"}
 
 
 @functools.cache

@@ -1,0 +1,66 @@
+// The form, made from the options that the server says its model takes.
+import { $, element, title } from "./dom.js";
+
+const BASICS = ["width", "height", "frames", "steps", "guidance", "seed", "count"];
+const PREVIEWS = 3;
+
+export function buildForm(info) {
+  for (const [name, field] of Object.entries(info.fields)) {
+    if (name === "prompt" || field.choices?.length === 0) continue;
+    const place = field.kind === "picture" ? "pictures" : BASICS.includes(name) ? "basics" : "more";
+    $(place).append(field.kind === "picture" ? picker(name, field) : labelled(name, field, info.defaults[name]));
+  }
+  const fields = $("request").elements;
+  fields.previews.value = PREVIEWS;
+  fields.seed.placeholder = "random";
+  fields.count.placeholder = 1;
+}
+
+// The request as [name, value] pairs. What is left empty takes the model's default.
+export function readForm(info) {
+  return [...new FormData($("request"))].flatMap(([name, value]) => {
+    if (value instanceof File) return value.name ? [[name, value]] : [];
+    if (info.fields[name].kind === "adapter") return (value.match(/[^\s,]+/g) ?? []).map((one) => [name, one]);
+    return value || name === "prompt" ? [[name, value]] : [];
+  });
+}
+
+function labelled(name, field, standard) {
+  const wide = field.kind === "text" || field.kind === "adapter";
+  const label = name === "use_lora" ? "LoRAs" : title(name);
+  return element("label", { title: field.help, className: wide ? "wide" : "" }, label, control(name, field, standard));
+}
+
+function control(name, field, standard) {
+  if (field.kind === "text") return element("textarea", { name, rows: 2 });
+  if (field.kind === "adapter") return element("input", { name, placeholder: `${field.choices.join(", ")}, or NAME:0.5` });
+  if (field.choices) {
+    const others = field.choices.filter((choice) => choice !== standard).map((choice) => new Option(choice));
+    return element("select", { name }, new Option(standard ?? "the model's own", ""), ...others);
+  }
+  if (name === "seed") return element("input", { name, inputMode: "numeric", pattern: "\\d*" });
+  const input = element("input", { name, placeholder: standard ?? "" });
+  if (field.kind !== "integer" && field.kind !== "number") return input;
+  const step = field.step ?? (field.kind === "integer" ? 1 : "any");
+  return Object.assign(input, { type: "number", step, min: field.min ?? "", max: field.max ?? "" });
+}
+
+function picker(name, field) {
+  const input = element("input", { name, type: "file", accept: "image/*", multiple: field.repeated, required: field.required });
+  const drop = element("div", { className: "drop" }, input);
+  const clear = element("button", { type: "button", ariaLabel: `Remove ${title(name)}` }, "Remove");
+  input.ariaLabel = title(name);
+  input.onchange = () => {
+    drop.querySelectorAll("img").forEach((old) => URL.revokeObjectURL(old.src));
+    const shown = [...input.files].map((file) => element("img", { src: URL.createObjectURL(file), alt: file.name }));
+    while (input.previousSibling) input.previousSibling.remove();
+    input.before(...(shown.length ? shown : ["Choose or drop"]));
+    clear.hidden = !shown.length;
+  };
+  clear.onclick = () => {
+    input.value = "";
+    input.onchange();
+  };
+  input.onchange();
+  return element("div", { className: "picker", title: field.help }, title(name), drop, clear);
+}

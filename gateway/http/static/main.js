@@ -1,0 +1,45 @@
+// Signs in, switches between the two views, and keeps the server's state fresh.
+import { json, pause, token } from "./api.js";
+import { startCreating } from "./create.js";
+import { $ } from "./dom.js";
+import { showServer } from "./server.js";
+
+let started = false;
+
+function showView() {
+  const view = location.hash === "#server" ? "server" : "create";
+  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#${view}`;
+  for (const name of ["create", "server"]) $(`view-${name}`).hidden = name !== view || !started || !$("sign-in").hidden;
+}
+
+async function refresh() {
+  try {
+    const info = await json("v1/info");
+    if (!started) startCreating(info);
+    started = $("sign-in").hidden = true;
+    showServer(info);
+    showState(info.ready, `${info.model} · ${info.family} · ${info.ready ? "ready" : info.draining ? "draining" : "not ready"}`);
+  } catch (error) {
+    if (error.status === 401) $("sign-in").hidden = false;
+    $("refused").hidden = !token();
+    showState(false, error.status === 401 ? "Not signed in" : error.status ? error.message : "The server does not answer");
+  }
+  showView();
+}
+
+function showState(ready, text) {
+  $("light").classList.toggle("ready", ready);
+  $("state").textContent = text;
+}
+
+$("sign-in").onsubmit = (event) => {
+  event.preventDefault();
+  sessionStorage.setItem("token", $("token").value.trim());
+  refresh();
+};
+addEventListener("hashchange", showView);
+
+for (;;) {
+  if (!document.hidden || !started) await refresh();
+  await pause(1000);
+}

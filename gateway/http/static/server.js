@@ -1,0 +1,28 @@
+// The second view: the queue, and each stage's replicas.
+import { $, element, title } from "./dom.js";
+
+const STAGES = ["encode", "denoise", "decode"];
+const size = (bytes) => (bytes < 1e9 ? `${(bytes / 1e6).toFixed(1)} MB` : `${(bytes / 1e9).toFixed(1)} GB`);
+
+export function showServer(info) {
+  const restarts = Object.values(info.restarts).reduce((sum, count) => sum + count, 0);
+  const counts = { "Outputs running": info.running, "Outputs queued": info.queued, "Open jobs": info.jobs, Restarts: restarts };
+  const tile = ([name, count]) => element("div", { className: "card" }, element("dt", {}, name), element("dd", {}, count));
+  $("counts").replaceChildren(...Object.entries(counts).map(tile));
+  $("notices").replaceChildren(...info.notices.map((notice) => element("li", {}, notice)));
+  $("stages").replaceChildren(...STAGES.map((name) => stage(name, info.workers.filter((one) => one.stage === name))));
+}
+
+function stage(name, workers) {
+  const numbers = [...new Set(workers.map((worker) => worker.replica))];
+  const count = element("small", {}, `${numbers.length} replica${numbers.length === 1 ? "" : "s"}`);
+  const replicas = numbers.map((number) => replica(number, workers.filter((worker) => worker.replica === number)));
+  return element("section", { className: "card" }, element("h2", {}, title(name), count), ...replicas);
+}
+
+function replica(number, ranks) {
+  const rank = (one) =>
+    element("p", {}, [`Rank ${one.rank} on ${one.device}`, `${size(one.weight_bytes)} of weights`, one.memory_bytes && `${size(one.memory_bytes)} in use`].filter(Boolean).join(" · "));
+  const parts = Object.entries(ranks[0].components).sort().map(([name, text]) => element("small", {}, `${name}: ${text}`));
+  return element("div", { className: "replica" }, element("h3", {}, `Replica ${number}`), ...ranks.map(rank), ...parts);
+}

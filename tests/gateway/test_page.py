@@ -1,0 +1,131 @@
+"""The page, in a real browser."""
+
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from quadtone.api.model_info import ImageInput
+from quadtone.api.pictures import blank_picture
+from quadtone.workers.media.output import Media
+from quadtone.workers.media.sound import Sound
+from support.fake_stage import INFO, VIDEO_INFO, FakeStage
+from support.http import serving_http
+from support.serving import until
+
+pytestmark = pytest.mark.slow
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
+HOSTILE = """@<img src=x onerror="document.title='run'"><script>document.title='run'</script> $(touch run) '\\ 鷺"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (path := shutil.which("chromium")):
+        pytest.skip("chromium is not installed")
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        arguments = [*QUIET, "--disable-gpu", "--disable-quic", "--no-proxy-server"]
+        yield playwright.chromium.launch(executable_path=path, args=arguments, chromium_sandbox=os.geteuid() != 0)
+
+
+@contextmanager
+def opened(browser, server, width=1280):
+    """Nothing may fail in the page, and it may ask nothing of another server."""
+    page, faults = browser.new_page(viewport={"width": width, "height": 800}), []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("request", lambda one: one.url.startswith((server.url, "blob:", "data:")) or faults.append(one.url))
+    page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+    page.goto(server.url)
+    yield page
+    page.close()
+    assert not faults
+
+
+def download(page):
+    with page.expect_download() as caught:
+        page.get_by_role("link", name="Download").click()
+    return caught.value.path().read_bytes()
+
+
+def test_an_edit_gives_grpcs_picture_and_so_does_its_code(browser, tmp_path):
+    (tmp_path / "token").write_text("open-sesame")
+    files = {"image": tmp_path / "a 'b';type=x,$c.png", "mask": tmp_path / "mask.png"}
+    for seed, path in enumerate(files.values()):
+        path.write_bytes(blank_picture(10 + seed))
+    info, seed = replace(INFO, image=ImageInput(mask=True)), 2**62 + 1
+    with (
+        serving_http(info=info, token="open-sesame", token_file=tmp_path / "token") as server,
+        opened(browser, server) as page,
+    ):
+        for token in ("wrong", "open-sesame"):
+            page.get_by_label("token").fill(token)
+            page.get_by_role("button", name="Connect").click()
+            expect(page.locator("#refused" if token == "wrong" else "#generate")).to_be_visible()
+        assert not page.locator("[name=frames]").count()
+        page.locator("[name=prompt]").fill(HOSTILE)
+        page.get_by_label("Seed").fill(str(seed))
+        page.get_by_text("More options").click()
+        page.get_by_label("LoRAs").fill("none")
+        for name, path in files.items():
+            page.locator(f"[name={name}]").set_input_files(path)
+        page.get_by_role("button", name="Generate").click()
+        expect(page.locator("#error")).to_contain_text("use_lora names 'none'")
+        page.get_by_label("LoRAs").fill("ink:0.5")
+        page.get_by_role("button", name="Generate").click()
+        expect(page.locator("#results")).to_have_text(f"seed {seed}")
+        expected = server.grpc.generate(
+            HOSTILE, seed=seed, use_lora="ink:0.5", image=blank_picture(10), mask=blank_picture(11)
+        ).data
+        assert download(page) == expected
+        assert (page.locator("#shown-prompt").text_content(), page.title()) == (HOSTILE, "Quadtone")
+        assert not page.locator("img[src=x]").count()
+        environment = {"PATH": os.environ["PATH"], "QUADTONE_TOKEN": "open-sesame"}
+        for tab, program in {"curl": "bash", "Python": sys.executable}.items():
+            page.get_by_role("button", name=tab).click()
+            subprocess.run(
+                [program, "-c", page.locator("#snippet").text_content()], cwd=tmp_path, env=environment, check=True
+            )
+            assert (tmp_path / "out.png").read_bytes() == expected
+            (tmp_path / "out.png").unlink()
+        assert not (tmp_path / "run").exists()
+
+
+def test_progress_previews_cancelling_and_the_servers_view_on_a_phone(browser):
+    with serving_http(0.1, replicas=2) as server, opened(browser, server, 360) as page:
+        page.locator("[name=prompt]").fill("a")
+        page.get_by_label("Steps").fill("1000")
+        page.get_by_role("button", name="Generate").click()
+        expect(page.get_by_alt_text("Preview")).to_be_visible()
+        expect(page.locator("#progress")).to_contain_text(" left")
+        for view in ("Server", "Create"):
+            page.get_by_role("link", name=view).click()
+            expect(page.locator("#counts")).to_contain_text("Outputs running1")
+            assert page.evaluate("document.documentElement.scrollWidth") == 360
+        expect(page.locator("#stages")).to_contain_text("Denoise2 replicas")
+        page.get_by_role("button", name="Cancel").click()
+        expect(page.get_by_role("button", name="Generate")).to_be_enabled()
+        assert [job.state for job in server.grpc.jobs()] == ["cancelled"]
+        until(lambda: not server.grpc.info().running)
+
+
+def test_a_video_plays_with_its_sound_and_its_curl_gives_it_again(browser, tmp_path):
+    class Sounding(FakeStage):
+        def run(self, request, inputs, on_step):
+            if self.name != "decode" or request.format != "mp4":
+                return super().run(request, inputs, on_step)
+            tone = np.sin(np.arange(48_000, dtype=np.float32) / 9)[None].repeat(2, 0)
+            return Media(np.full((9, 32, 32, 3), 128, np.uint8), 8, Sound(tone, 48_000)).encode(request, {})
+
+    with serving_http(info=VIDEO_INFO, engine=Sounding) as server, opened(browser, server) as page:
+        page.get_by_role("button", name="Generate").click()
+        player = page.locator("#stage video")
+        until(lambda: player.evaluate("v => v.currentTime > 0 && !v.muted && v.webkitAudioDecodedByteCount > 0"))
+        command = ["bash", "-c", page.locator("#snippet").text_content()]
+        subprocess.run(command, cwd=tmp_path, env={"PATH": os.environ["PATH"]}, check=True)
+        assert (tmp_path / "out.mp4").read_bytes() == download(page)
