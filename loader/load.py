@@ -14,6 +14,7 @@ from ..kernels.backend import BackendError, Target
 from .errors import CheckpointError
 from .files.checkpoint import Checkpoint
 from .files.hub import Source
+from .files.wrapped import open_unwrapped
 from .fill import fill
 from .layers import StandIn
 from .planning.options import LoadOptions, check_ignore
@@ -41,7 +42,7 @@ def load_model(
     """
     device = torch.device(device) if device is not None else default_device()
     checkpoint = _open(source)
-    model = build_skeleton(checkpoint.config, compute_dtype(dtype, device.type))
+    model = build_skeleton(checkpoint.config, compute_dtype(dtype, device.type), tensors=checkpoint.tensors)
     _load(model, checkpoint, device, **options)
     return model
 
@@ -80,7 +81,7 @@ def _refuse_to_save(*args: Any, **kwargs: Any) -> None:
 
 
 def _open(source: str | os.PathLike[str]) -> Checkpoint:
-    return Source.parse(source if isinstance(source, str) else Path(source)).open()
+    return open_unwrapped(Source.parse(source if isinstance(source, str) else Path(source)))
 
 
 def _load(

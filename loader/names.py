@@ -29,3 +29,9 @@ def renamer(rules: Mapping[str, str]) -> Callable[[str], str]:
         return name
 
     return rename
+
+
+def respeller(rules: Mapping[str, str]) -> Callable[[str], str]:
+    """Replaces whole parts of a name wherever they stand."""
+    pattern = re.compile(rf"(?<![^.])({'|'.join(map(re.escape, rules))})(?![^.])")
+    return lambda name: pattern.sub(lambda found: rules[found[0]], name)

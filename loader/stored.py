@@ -20,7 +20,16 @@ T = TypeVar("T")
 
 # What ComfyUI and training scripts put before the names of a denoiser.
 DENOISER_PREFIXES = ("model.diffusion_model", "diffusion_model")
-OTHER_MODELS = ("vae", "text_encoders", "first_stage_model", "cond_stage_model", "conditioner")
+OTHER_MODELS = (
+    "vae",
+    "audio_vae",
+    "vocoder",
+    "text_embedding_projection",
+    "text_encoders",
+    "first_stage_model",
+    "cond_stage_model",
+    "conditioner",
+)
 
 
 @dataclass(frozen=True)

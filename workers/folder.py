@@ -2,15 +2,20 @@
 
 import importlib
 import inspect
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..api.model_options import ModelOptions
+from ..loader.dialects.all_in_one import holds_several
 from ..loader.errors import CheckpointError
 from ..loader.files.checkpoint import WEIGHTS, Checkpoint, read_json
 from ..loader.files.hub import Source
+from ..loader.files.lazy import Lazy
+from ..loader.files.wrapped import open_unwrapped
 from ..loader.load import compute_dtype
 from ..loader.planning.skeleton import build_skeleton
 
@@ -45,7 +50,8 @@ class PipelineFolder:
         source = self.source(name)
         if source == self.root / name:
             return self._build(name, {})
-        return self._build(name, self._checkpoint(name).config)
+        checkpoint = self._checkpoint(name)
+        return self._build(name, checkpoint.config, checkpoint.tensors)
 
     def load_helper(self, name: str) -> Any:
         """A component with no weights: a tokenizer, processor or scheduler."""
@@ -67,13 +73,16 @@ class PipelineFolder:
             raise CheckpointError(f"{name}: cannot load {folder}: it has no vocabulary")
 
     def _checkpoint(self, name: str) -> Checkpoint:
-        return self.source(name).open()
+        checkpoint = open_unwrapped(self.source(name))
+        if holds_several(checkpoint) and checkpoint.config.get("_class_name") != self._class(name).__name__:
+            return replace(checkpoint, config={})  # it describes another of the file's components
+        return checkpoint
 
-    def _build(self, name: str, config: dict[str, Any]) -> Any:
+    def _build(self, name: str, config: dict[str, Any], tensors: Mapping[str, Lazy] | None = None) -> Any:
         if not config.keys() & {"_class_name", "model_type"}:
             config = read_json((self.root / name).fetch(weights=False) / "config.json")
         dtype = torch.float32 if name in self.in_float32 else self.dtype
-        return build_skeleton(config, dtype, self._class(name).__name__)
+        return build_skeleton(config, dtype, self._class(name).__name__, tensors)
 
     def _class(self, name: str) -> Any:
         match self.index.get(name):

@@ -77,7 +77,7 @@ class Model(PipelineFolder):
         """With a stage, of only the parts that the stage reads."""
         try:
             checkpoint = self._checkpoint(name)
-            model = self._build(name, checkpoint.config)
+            model = self._build(name, checkpoint.config, checkpoint.tensors)
             architecture = architecture_of(model)
             if stage:
                 architecture.leave_out(self.family.unread(stage, name, model), f"not read by the {stage} stage")

@@ -2,10 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
+import torch
 from torch import Tensor, nn
 
+from ..errors import CheckpointError
+from ..files.lazy import Lazy
 from ..shard import GATHER, WHOLE, Ranks, Split
 from ..stored import StoredModel
 
@@ -44,6 +48,8 @@ class Architecture:
     absent: ClassVar[Mapping[str, str]] = {}
     # Rules for `names.renamer`, from names that only adapters use to names that `adopt` knows.
     adapter_names: ClassVar[Mapping[str, str]] = {}
+    # What to tell a user whose adapter does not fit.
+    adapter_advice = "Was it trained on another model?"
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -52,6 +58,27 @@ class Architecture:
     def adopt_config(cls, config: dict[str, Any]) -> dict[str, Any]:
         """Bring a config that uses the model author's keys to the library's. Its class name is in `stand_ins`."""
         return config
+
+    @classmethod
+    def complete_config(cls, config: dict[str, Any], tensors: Mapping[str, Lazy]) -> dict[str, Any]:
+        """Add to an author's config, before it is adopted, what only the shapes of the tensors tell."""
+        return config
+
+    def all_in_one_prefix(self) -> str | None:
+        """A regular expression for what an all-in-one file puts before this model's names. None for a denoiser."""
+        cls = type(self.model)
+        if cls.__module__.startswith("transformers."):
+            return r"text_encoders\.\w+"
+        if cls.__name__.startswith("Autoencoder"):
+            return "audio_vae" if "Audio" in cls.__name__ else "vae|first_stage_model"
+        return None
+
+    def fit_unit_dimensions(self, contents: StoredModel) -> None:
+        """Give the model's shape to each tensor that differs from it only by dimensions of size 1."""
+        for key, like in self.model.state_dict().items():
+            stored, shape = contents.tensors.get(key), tuple(like.shape)
+            if stored and stored.shape != shape and [n for n in stored.shape if n != 1] == [n for n in shape if n != 1]:
+                contents.tensors[key] = stored.derive(shape, stored.dtype, partial(torch.reshape, shape=shape))
 
     def leave_out(self, modules: Iterable[str], reason: str) -> None:
         """Take out of the model, before it is planned, modules whose results nothing reads."""
@@ -95,3 +122,10 @@ class Architecture:
 
 def lookup(rules: Mapping[str, T], name: str) -> T | None:
     return next((value for pattern, value in rules.items() if fnmatchcase(name, pattern)), None)
+
+
+def require_settings(config: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
+    """For an author's config: refuse any other value of the settings that the library's class has built in."""
+    for key, value in fixed.items():
+        if config.get(key, value) != value:
+            raise CheckpointError(f"config.json has {key}={config[key]!r:.60}; only {value!r} is supported")

@@ -1,9 +1,25 @@
 """CLIP's encoders, which are small enough for every rank to hold whole."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from ..names import renamer
 from ..stored import StoredModel
 from .base import Architecture
+
+LAYER = "encoder.layers.#"
+WAN_NAMES = {
+    "visual.cls_embedding": "embeddings.class_embedding",
+    "visual.patch_embedding": "embeddings.patch_embedding",
+    "visual.pos_embedding": "embeddings.position_embedding.weight",
+    "visual.pre_norm": "pre_layrnorm",
+    "visual.transformer.#.norm1": f"{LAYER}.layer_norm1",
+    "visual.transformer.#.attn.proj": f"{LAYER}.self_attn.out_proj",
+    "visual.transformer.#.attn": f"{LAYER}.self_attn",
+    "visual.transformer.#.norm2": f"{LAYER}.layer_norm2",
+    "visual.transformer.#.mlp.0": f"{LAYER}.mlp.fc1",
+    "visual.transformer.#.mlp.2": f"{LAYER}.mlp.fc2",
+    "visual.post_norm": "post_layernorm",
+}
 
 
 class _Clip(Architecture):
@@ -12,8 +28,17 @@ class _Clip(Architecture):
     splits = {}
     level: ClassVar[str]  # the prefix of names that transformers dropped in version 5. Files come with and without it
     projection: ClassVar[str]  # the one module whose name never has the prefix
+    others: ClassVar[tuple[str, ...]]  # what a whole CLIP has besides
+
+    @classmethod
+    def adopt_config(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """A whole CLIP's config has one for each encoder."""
+        own = config.get(cls.level.replace("model", "config"))
+        return own | {"projection_dim": config.get("projection_dim", 512)} if own else config
 
     def adopt(self, contents: StoredModel) -> None:
+        for name in self.others:
+            contents.discard(name, "is not part of this encoder")
         old = f"{self.level}."
         prefix = old if hasattr(self.model, self.level) else ""
         contents.rename(lambda name: name if name == self.projection else prefix + name.removeprefix(old))
@@ -24,6 +49,7 @@ class ClipText(_Clip):
 
     classes = ("CLIPTextModel",)
     level, projection = "text_model", "text_projection"
+    others = ("vision_model", "visual_projection", "logit_scale")
     fused = (("q_proj", "k_proj", "v_proj"),)
     unused = {"*embeddings.position_ids": "recomputed", "text_projection.*": "the output is taken before it"}
     adapter_names = {  # as diffusers wrote them before it used PEFT
@@ -31,10 +57,23 @@ class ClipText(_Clip):
         for part in ("q", "k", "v", "out")
     }
 
+    def all_in_one_prefix(self) -> str:
+        return r"text_encoders\.clip_l|cond_stage_model|conditioner\.embedders\.0"
+
 
 class ClipVision(_Clip):
     """Wan 2.1 conditions on it."""
 
     classes = ("CLIPVisionModel", "CLIPVisionModelWithProjection")
     level, projection = "vision_model", "visual_projection"
+    others = ("text_model", "text_projection", "logit_scale", "textual", "log_scale")
     unused = {"*embeddings.position_ids": "recomputed", "visual_projection.*": "the output is taken before it"}
+
+    def adopt(self, contents: StoredModel) -> None:
+        """Also from the names that the Wan authors give it."""
+        if head := contents.tensors.pop("visual.head", None):
+            contents.tensors[f"{self.projection}.weight"] = head.transposed()
+        contents.rename_keys(renamer(WAN_NAMES))
+        contents.split_fused({"to_qkv": {"q_proj": 1, "k_proj": 1, "v_proj": 1}})
+        super().adopt(contents)
+        self.fit_unit_dimensions(contents)

@@ -85,6 +85,7 @@ class MiniMaxH3(Architecture):
         contents.strip_prefix()
         if prune_if_stored_so(self.model, contents):
             self.sensitive = (*self.sensitive, *PROJECTIONS)
+            self.adapter_advice = "The pruned H3 takes no adapter for the whole model's AdaLN or time embedder"
         for name in contents.layers("attn.qkv_proj"):
             # Two row orders share this name and shape. The authors' `weight` goes head by head; whoever packs
             # or repackages it first stacks all of Q, then K, then V.

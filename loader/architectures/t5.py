@@ -1,7 +1,22 @@
 """The encoder of T5, and of UMT5, which has a position bias in every block."""
 
+from ..names import renamer
 from ..shard import COLUMN, ROW, Ranks
+from ..stored import StoredModel
 from .base import Architecture
+
+ATTENTION, FEED_FORWARD = "encoder.block.#.layer.0", "encoder.block.#.layer.1"
+WAN_NAMES = {
+    "token_embedding": "shared",
+    "blocks.#.norm1": f"{ATTENTION}.layer_norm",
+    "blocks.#.attn": f"{ATTENTION}.SelfAttention",
+    "blocks.#.pos_embedding.embedding": f"{ATTENTION}.SelfAttention.relative_attention_bias",
+    "blocks.#.norm2": f"{FEED_FORWARD}.layer_norm",
+    "blocks.#.ffn.gate.0": f"{FEED_FORWARD}.DenseReluDense.wi_0",
+    "blocks.#.ffn.fc1": f"{FEED_FORWARD}.DenseReluDense.wi_1",
+    "blocks.#.ffn.fc2": f"{FEED_FORWARD}.DenseReluDense.wo",
+    "norm": "encoder.final_layer_norm",
+}
 
 
 class T5Encoder(Architecture):
@@ -30,6 +45,12 @@ class T5Encoder(Architecture):
 
     def head_counts(self) -> dict[str, int]:
         return {"attention heads": self.model.config.num_heads}
+
+    def all_in_one_prefix(self) -> str:
+        return r"text_encoders\.(um)?t5\w*"
+
+    def adopt(self, contents: StoredModel) -> None:
+        contents.rename_keys(renamer(WAN_NAMES))
 
     def localize(self, ranks: Ranks) -> None:
         for block in self.model.encoder.block:

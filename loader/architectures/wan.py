@@ -1,18 +1,26 @@
 """The transformer of Wan 2.1 and 2.2."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..files.lazy import Lazy
 from ..shard import COLUMN, GATHER, ROW, Ranks
 from ..stored import StoredModel
-from .base import Architecture
+from .base import Architecture, require_settings
 from .wan_names import adopt_wan_names
+
+CONFIG_NAMES = {"in_dim": "in_channels", "out_dim": "out_channels", "num_heads": "num_attention_heads"}
+SAME_IN_CONFIG = ("cross_attn_norm", "eps", "ffn_dim", "freq_dim", "num_layers", "patch_size", "text_dim")
 
 
 class Wan(Architecture):
     """How WanTransformer3DModel is sharded, fused and named in files."""
 
     classes = ("WanTransformer3DModel",)
+    stand_ins = {"WanModel": "WanTransformer3DModel"}
     splits = {
         "*.attn[12].to_[qkv]": COLUMN,
         "*.attn2.add_[kv]_proj": COLUMN,
@@ -29,6 +37,20 @@ class Wan(Architecture):
         ("*.attn2.add_[kv]_proj.*", "*.attn2.norm_added_k.*", "condition_embedder.image_embedder.*"),
         "only Wan 2.1's image-to-video models attend to a picture",
     )
+
+    @classmethod
+    def complete_config(cls, config: dict[str, Any], tensors: Mapping[str, Lazy]) -> dict[str, Any]:
+        """The authors' configs for 2.1 and 2.2 both say `i2v`, though only 2.1 attends to the picture."""
+        if config.get("_class_name") not in cls.stand_ins:
+            return config
+        require_settings(config, {"qk_norm": True, "window_size": [-1, -1]})
+        sizes = {"attention_head_dim": config["dim"] // config["num_heads"]}
+        if norm := tensors.get("img_emb.proj.0.weight"):
+            sizes |= {"image_dim": norm.shape[0], "added_kv_proj_dim": config["dim"]}
+        if positions := tensors.get("img_emb.emb_pos"):
+            sizes["pos_embed_seq_len"] = positions.shape[1]
+        kept = (*CONFIG_NAMES, *SAME_IN_CONFIG)
+        return sizes | {CONFIG_NAMES.get(key, key): config[key] for key in kept if key in config}
 
     def head_counts(self) -> dict[str, int]:
         return {"attention heads": self.model.config.num_attention_heads}

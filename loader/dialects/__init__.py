@@ -3,7 +3,7 @@
 from ...kernels.numbers import FP8_TYPES
 from ..errors import CheckpointError, listing
 from ..files.checkpoint import Checkpoint
-from ..stored import OTHER_MODELS, StoredModel
+from ..stored import StoredModel
 from . import (
     bare,
     bitsandbytes,
@@ -20,6 +20,7 @@ from . import (
     quanto,
     svdquant,
 )
+from .all_in_one import one_component
 from .base import Dialect, quantization_config
 
 # In order of detection. Those that can do without a config come last.
@@ -40,11 +41,13 @@ DIALECTS: tuple[Dialect, ...] = tuple(module.DIALECT for module in (*_DECLARED, 
 SUPPORTED = f"Supported: dense, {', '.join(dialect.name for dialect in DIALECTS)}"
 
 
-def interpret(checkpoint: Checkpoint) -> StoredModel:
+def interpret(checkpoint: Checkpoint, prefix: str | None = None, whole: bool = False) -> StoredModel:
+    """Of an all-in-one file, only the component under `prefix` is read, or else the denoiser, unless it is `whole`."""
+    lone = not checkpoint.path.is_dir() or (len(checkpoint.files) == 1 and not checkpoint.config)
+    checkpoint, others = (checkpoint, {}) if whole else one_component(checkpoint, prefix)
     dialect = next((dialect for dialect in DIALECTS if dialect.detect(checkpoint)), None)
     name = dialect.name if dialect else "dense"
-    lone = not checkpoint.path.is_dir() or (len(checkpoint.files) == 1 and not checkpoint.config)
-    contents = StoredModel(name, dict(checkpoint.tensors), single_file=lone)
+    contents = StoredModel(name, dict(checkpoint.tensors), unused=others, single_file=lone)
     _refuse_foreign(checkpoint, dialect)
     if dialect:
         dialect.read(checkpoint, contents)
@@ -53,8 +56,7 @@ def interpret(checkpoint: Checkpoint) -> StoredModel:
         return contents
     for suffix in ("k_scale", "v_scale"):
         contents.discard(suffix, "scales a KV cache, and none is kept")
-    fp8_keys = (key for key, tensor in contents.tensors.items() if tensor.dtype in FP8_TYPES)
-    if unscaled := [key for key in fp8_keys if key.partition(".")[0] not in OTHER_MODELS]:
+    if unscaled := [tensor.key for tensor in contents.tensors.values() if tensor.dtype in FP8_TYPES]:
         raise CheckpointError(f"these FP8 tensors have no scale: {listing(unscaled)}")
     if not contents.linears and dialect is not gguf.DIALECT:
         raise CheckpointError(f"{checkpoint.path} says that it is {dialect.name}, but has no quantized layer")

@@ -1,6 +1,7 @@
 """ComfyUI's files: the old form with one `scaled_fp8` marker, and the new one with a format for each layer."""
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..errors import CheckpointError
 from ..files.checkpoint import Checkpoint
 from ..files.lazy import FLOATS
 from ..names import join
-from ..stored import DENOISER_PREFIXES, OTHER_MODELS, StoredLinear, StoredModel
+from ..stored import DENOISER_PREFIXES, StoredLinear, StoredModel
 from .base import Dialect, drop_input_scales, json_in, quantization_config, read_each, section, with_input_factors
 from .fp8 import e5m2_layer, fp8_layer, fp8_type, unit_scale
 from .int8 import int8_layer
@@ -42,9 +43,7 @@ def _detect(checkpoint: Checkpoint) -> bool:
 def _read(checkpoint: Checkpoint, contents: StoredModel) -> None:
     layers = _old_layers(contents) | _new_layers(checkpoint, contents)
     contents.weight_only_in_encoders = True
-    # The models of an all-in-one file are calibrated apart.
-    own = {name: layer for name, layer in layers.items() if name.partition(".")[0] not in OTHER_MODELS}
-    calibrated = {layer.format for name, layer in own.items() if join(name, layer.input_scale) in contents.tensors}
+    calibrated = {layer.format for name, layer in layers.items() if join(name, layer.input_scale) in contents.tensors}
     calibrated &= {FP8, NVFP4}
     for name, layer in layers.items():
         if _is_dense(contents, name, layer):
@@ -52,7 +51,7 @@ def _read(checkpoint: Checkpoint, contents: StoredModel) -> None:
             contents.discard(join(name, layer.input_scale), "belongs to a layer that is not quantized")
             continue
         # A file may have no input scales at all. One that is absent among others has been lost.
-        if name in own and layer.format in calibrated and not layer.weight_only:
+        if layer.format in calibrated and not layer.weight_only:
             contents.require(join(name, layer.input_scale))
         stored, factors = _layer(contents, name, layer), contents.tensors.pop(join(name, "pre_quant_scale"), None)
         contents.linears[name] = with_input_factors(stored, factors) if factors else stored
@@ -106,7 +105,7 @@ def _new_layers(checkpoint: Checkpoint, contents: StoredModel) -> dict[str, Laye
     header = checkpoint.header_json(HEADER)
     if str(header.get("format_version", "1")).partition(".")[0] != "1":
         raise CheckpointError(f"{HEADER} has format_version={header['format_version']!r}; supported: '1.0'")
-    settings = {_stored_name(contents, name): entry for name, entry in section(header, "layers").items()}
+    settings = {stored_name(contents.tensors, name): entry for name, entry in section(header, "layers").items()}
     markers = {name: contents.take(join(name, "comfy_quant")) for name in contents.modules_with("comfy_quant")}
     settings = read_each(json_in, markers) | settings
     return {name: _declared(contents, name, entry) for name, entry in settings.items()}
@@ -130,10 +129,10 @@ def _declared(contents: StoredModel, name: str, entry: Any) -> Layer:
     return Layer(form, bool(entry.get("full_precision_matrix_mult")), rotation=int(rotation))
 
 
-def _stored_name(contents: StoredModel, name: str) -> str:
+def stored_name(keys: Container[str], name: str) -> str:
     """Some writers leave the tensors' prefix out of the header."""
     names = (join(prefix, name) for prefix in ("", *DENOISER_PREFIXES))
-    return next((full for full in names if join(full, "weight") in contents.tensors), name)
+    return next((full for full in names if join(full, "weight") in keys), name)
 
 
 DIALECT = Dialect("comfyui", _detect, _read)

@@ -14,7 +14,8 @@ PREFIXES = {
     r"lora_te1?_": ("text_encoder",),
     r"lora_te2_": ("text_encoder_2",),
     r"lora_te3_": ("text_encoder_3", "text_encoder_2"),  # T5, numbered as in Stable Diffusion 3
-    # ComfyUI
+    # ComfyUI. LTX-2's authors keep its text connectors partly inside the transformer
+    r"text_embedding_projection\.|diffusion_model\.(?=\w+_embeddings_connector\.)": ("connectors",),
     r"(model\.)?diffusion_model\.|unet\.": ("transformer",),
     r"text_encoders\.t5xxl\.transformer\.": ("text_encoder_3", "text_encoder_2", "text_encoder"),
     r"text_encoders\.clip_g\.transformer\.": ("text_encoder_2",),

@@ -52,7 +52,9 @@ def _branch(change: Change, place: Place, gains: Tensor | None, plan: Plan, devi
     dtype, (rows, columns) = layer.choice.problem.dtype, _indices(change, place, layer.window)
     term = change.update.read(rows, columns, device)
     if change.replaces:
-        term = MatrixTerm(term.matrix() - _stored(layer, layer.window, device).effective())
+        whole_rows = Window(layer.window.outputs, (range(layer.stored.in_features),))  # a rotation may span shards
+        base = _stored(layer, whole_rows, device).effective()[:, _index(layer.window.inputs)]
+        term = MatrixTerm(term.matrix() - base)
     before, after = torch.ones(len(columns), device=device), torch.ones(len(rows), device=device)
     branch = Branch()
     if change.magnitude and gains is not None:
@@ -97,7 +99,7 @@ def _gains(change: Change, magnitude: Magnitude, places: list[Place], plan: Plan
     squares = torch.zeros_like(lengths)
     for place in places:
         layer = plan.layers[place.name]
-        whole = Window((range(layer.stored.out_features),), (range(layer.stored.in_features),))
+        whole = Window.whole(layer.stored.out_features, layer.stored.in_features)
         all_rows, columns = _indices(change, place, whole)
         for rows, slab in zip(all_rows.split(SLAB), _stored(layer, whole, device).slabs(SLAB), strict=True):
             updated = slab.effective() + change.scale * change.update.read(rows, columns, device).matrix()
@@ -108,7 +110,7 @@ def _gains(change: Change, magnitude: Magnitude, places: list[Place], plan: Plan
 
 def _offset(layer: LayerPlan, device: torch.device) -> Tensor:
     """What this rank's layer gives for an input of zeros: its bias, less the part that cancels a scheme's shift."""
-    weight = _stored(layer, layer.window, device)
+    weight = _stored(layer, layer.held, device)
     offset = weight.tensors.get("bias", torch.zeros(weight.out_features, device=device)).float()
     if not weight.scheme.shift:
         return offset

@@ -64,7 +64,8 @@ def match_changes(changes: Iterable[Change], plan: Plan) -> Matched:
         if len(lost) == MOST_LOST:
             break
     if lost:
-        raise CheckpointError(f"{names.nothing_matches}: {listing(lost)}" + ", …" * (len(lost) == MOST_LOST))
+        keys = listing(lost) + ", …" * (len(lost) == MOST_LOST)
+        raise CheckpointError(f"{names.nothing_matches}: {keys}. {plan.architecture.adapter_advice}")
     return matched
 
 
@@ -78,6 +79,7 @@ class _Names:
         for name, layer in plan.layers.items():
             self.terms[layer.parent or name].append(name)
         self.keys = {*plan.tensors, *(join(name, leaf) for name in self.terms for leaf in ("weight", "bias"))}
+        self.keys |= {join(name, "weight") for name in plan.embeddings}
         self.flattened = {name.replace(".", "_"): name for key in self.keys for name in (key, key.rpartition(".")[0])}
         self.alias = renamer(plan.architecture.adapter_names)
         self.found: dict[str, str] = {}  # the dotted form of each flattened name, both with # for their numbers
@@ -98,6 +100,8 @@ class _Names:
             yield Place(self.first_alias(key), positions)
             return
         name, _, leaf = key.rpartition(".")
+        if name in self.plan.embeddings:
+            raise CheckpointError(f"{change.key} changes {name}, which is stored quantized; use a dense encoder")
         layers = [self.plan.layers[term].stored for term in self.terms[name]]
         outputs, inputs = layers[0].out_features, sum(layer.in_features for layer in layers)
         if leaf == "bias" or len(positions.shape) != 2:
@@ -105,7 +109,7 @@ class _Names:
         elif positions.shape != (outputs, inputs):
             raise CheckpointError(
                 f"{change.key} is for a layer of {positions.shape[0]} outputs by {positions.shape[1]} inputs, and "
-                f"{name} has {outputs} by {inputs}. Was it trained on another model?"
+                f"{name} has {outputs} by {inputs}. {self.plan.architecture.adapter_advice}"
             )
         start = 0
         for term, layer in zip(self.terms[name], layers, strict=True):

@@ -15,6 +15,7 @@ from ...kernels.schemes.base import OUT, Axis
 from ..architectures import architecture_of
 from ..architectures.base import Architecture, lookup
 from ..dialects import interpret
+from ..dialects.all_in_one import is_one_model
 from ..errors import CheckpointError
 from ..files.checkpoint import Checkpoint
 from ..files.lazy import Lazy
@@ -101,7 +102,7 @@ def make_plan(
     architecture: Architecture | None = None,
 ) -> Plan:
     architecture = architecture or architecture_of(model)
-    contents = interpret(checkpoint)
+    contents = interpret(checkpoint, architecture.all_in_one_prefix(), whole=is_one_model(model, checkpoint))
     matched = match(architecture, contents)
     linears, skipped = apply_options(architecture, matched.linears, options, contents.dialect)
 

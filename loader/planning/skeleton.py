@@ -2,7 +2,7 @@
 
 import importlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,12 +10,15 @@ from torch import nn
 
 from ..architectures import ARCHITECTURES, STAND_INS
 from ..errors import CheckpointError
+from ..files.lazy import Lazy
 
 MOST_LAYERS = 1024  # building a model takes time for each, before any tensor is compared with it
 LAYER_COUNT = re.compile(r"layers|blocks|depth")
 
 
-def build_skeleton(config: dict[str, Any], dtype: torch.dtype, class_name: str | None = None) -> nn.Module:
+def build_skeleton(
+    config: dict[str, Any], dtype: torch.dtype, class_name: str | None = None, tensors: Mapping[str, Lazy] | None = None
+) -> nn.Module:
     """Buffers that the class computes for itself are real, on the CPU. Only the libraries' own classes are built."""
     from accelerate import init_empty_weights
 
@@ -29,8 +32,11 @@ def build_skeleton(config: dict[str, Any], dtype: torch.dtype, class_name: str |
         raise CheckpointError(f"{name} is not a model of {library}, and a checkpoint's own code is never run")
     # The libraries would otherwise treat the model as one that their own quantizers had loaded.
     config = {key: value for key, value in config.items() if key != "quantization_config"}
-    if name in ARCHITECTURES:
-        config = ARCHITECTURES[name].adopt_config(config)
+    if architecture := ARCHITECTURES.get(name):
+        try:
+            config = architecture.adopt_config(architecture.complete_config(config, tensors or {}))
+        except (ArithmeticError, LookupError, TypeError) as error:
+            raise CheckpointError(f"config.json does not describe a valid {name}: {error!r}") from error
     _check_depth(config)
     default = torch.get_default_dtype()
     torch.set_default_dtype(dtype)

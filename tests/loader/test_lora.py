@@ -17,22 +17,23 @@ from quadtone.quantize.pipeline import quantize_pipeline
 from quadtone.workers.lora import Adapters
 from quadtone.workers.media.output import provenance
 from quadtone.workers.model import Model
-from support.adapters import KOHYA, TARGET, dequantized, factors, linears, lokr, of_every_kind, saved, with_magnitude
+from support.adapters import (
+    KOHYA,
+    TARGET,
+    denoise,
+    dequantized,
+    factors,
+    linears,
+    lokr,
+    merged_output,
+    of_every_kind,
+    saved,
+    with_magnitude,
+)
 from support.flux import REQUEST, tiny_transformer, transformer_inputs
 from support.stages import CPU, assert_differs, assert_matches, generate, load_stages, run_stages
 
 ASK = {"prompt": "a cat", "seed": 1, **REQUEST, "steps": 2}
-
-
-def denoise(group, options, choices):
-    model = Model(ModelOptions(**options))
-    plan = model.plan("transformer", Ranks.of(group), TARGET)
-    fill(plan, CPU)
-    adapters, outputs = Adapters(model, {"transformer": plan}, CPU), []
-    for choice in choices:
-        adapters.select(GenerateRequest(use_lora=choice))
-        outputs.append(plan.model(**transformer_inputs()).sample)
-    return outputs
 
 
 @pytest.fixture(scope="module", params=["dense", "fp8", "mxfp4", "svdquant-nvfp4", "svdquant-int4"])
@@ -44,12 +45,6 @@ def options(request, tiny_flux, tmp_path_factory):
         quantize_pipeline(ModelOptions(**options), Recipe(scheme, 8, fast="int4" in scheme), runs, folder, CPU)
         return options | {"model": str(folder)}
     return options if scheme == "dense" else options | {"quantization": scheme}
-
-
-def merged_output(state, deltas, weight=1):
-    merged = tiny_transformer()
-    merged.load_state_dict({key: value + weight * deltas.get(key, 0) for key, value in state.items()})
-    return merged(**transformer_inputs()).sample.detach()
 
 
 def test_it_equals_the_dequantized_model_with_the_lora_merged(tiny_flux, tmp_path, rank_pool, options):
@@ -130,7 +125,8 @@ def test_whole_requests_with_text_encoders_adapted(tiny_flux, tmp_path, rank_poo
         assert torch.equal(before["latents"], after["latents"])
 
 
-def test_compiled_code_follows_the_choice_without_recompiling(tiny_flux, tmp_path):
+@pytest.mark.parametrize(("turn", "scheme"), [(3, {}), (0, {"quantization": "fp8", "activations": "full"})])
+def test_compiled_code_follows_the_choice_without_recompiling(tiny_flux, tmp_path, turn, scheme):
     """Nor for another block, though its ranks differ and one of its layers has no adapter."""
     single = {name: shape for name, shape in linears(tiny_flux).items() if name.startswith("single_")}
     adapted = {
@@ -141,9 +137,9 @@ def test_compiled_code_follows_the_choice_without_recompiling(tiny_flux, tmp_pat
         f"{key}={saved(tmp_path / f'{key}.safetensors', factors(shapes, rank=rank)[0])}"
         for rank, (key, shapes) in enumerate(adapted.items(), 1)
     ]
-    options = {"model": str(tiny_flux)}
+    options = {"model": str(tiny_flux), **scheme}
     state = {key: value for key, value in dequantized(options).items() if key.startswith("single_transformer_blocks.1")}
-    mixed, _ = of_every_kind(state, list(adapted["b"]), turn=3)
+    mixed, _ = of_every_kind(state, list(adapted["b"]), turn)
     options["lora"] = [*lora, f"c={saved(tmp_path / 'c.safetensors', mixed)}"]
     choices = [["a"], [], ["a:2", "b"], ["b"], ["c"], ["a", "c:0.5"]]
     model, graphs, counts = Model(ModelOptions(**options, compile=True)), [], set()

@@ -11,30 +11,14 @@ from quadtone.workers.model import Model
 from quadtone.workers.preflight import preflight
 from support import families
 from support.adapters import KOHYA, TARGET, changes, factors, linears, saved
+from support.authors import WAN_TRANSFORMER, rename
 from support.stages import assert_differs, assert_matches, run_stages
 
-AUTHORS = {
-    "attn1": "self_attn",
-    "attn2": "cross_attn",
-    r"add_([kv])_proj": r"\1_img",
-    "norm_added_k": "norm_k_img",
-    r"to_([qkvo])(ut\.0)?": r"\1",
-    r"net\.([02])(\.proj)?": r"\1",
-    r"(\d)\.norm2": r"\1.norm3",
-    "^proj_out": "head.head",
-    "^scale_shift_table": "head.modulation",
-    "scale_shift_table": "modulation",
-    r"condition_embedder\.(....)_embedder\.linear_1": r"\1_embedding.0",
-    r"condition_embedder\.(....)_embedder\.linear_2": r"\1_embedding.2",
-    r"condition_embedder\.time_proj": "time_projection.1",
-}
 ENDINGS = {"weight": "diff", "bias": "diff_b", "modulation": "diff_m"}
 
 
 def authors(name):
-    for old, new in AUTHORS.items():
-        name = re.sub(old, new, name)
-    return name
+    return rename(name, WAN_TRANSFORMER)
 
 
 def distil(transformer, weight):
@@ -81,12 +65,12 @@ def test_factors_for_a_convolution(tiny, tmp_path):
 
 @pytest.mark.parametrize("prefix", ["diffusion_model.", "lora_unet_", "transformer."])
 def test_layers_that_wan22_lacks_are_listed_as_unused(tiny, tmp_path, caplog, prefix):
-    rename = str if prefix == "transformer." else authors
+    spell = str if prefix == "transformer." else authors
     kept, lacked = "blocks.0.attn2.to_k", "blocks.0.attn2.add_k_proj"
-    tensors, deltas = factors({rename(kept): (128, 128)}, prefix)
-    spare = factors({rename(lacked): (128, 128)}, prefix)[0] | {"img_emb.proj.0.diff_b": torch.ones(16)}
+    tensors, deltas = factors({spell(kept): (128, 128)}, prefix)
+    spare = factors({spell(lacked): (128, 128)}, prefix)[0] | {"img_emb.proj.0.diff_b": torch.ones(16)}
     file = saved(tmp_path / "motion.safetensors", tensors | spare)
-    expected = {f"{expert}.{kept}": deltas[rename(kept)] for expert in ("transformer", "transformer_2")}
+    expected = {f"{expert}.{kept}": deltas[spell(kept)] for expert in ("transformer", "transformer_2")}
     torch.testing.assert_close(changes(tiny("wan22-i2v"), f"{file}:both"), expected)
     assert f"transformer.{lacked}" in changes(tiny("wan21-i2v"), file)
 

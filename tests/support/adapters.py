@@ -8,12 +8,15 @@ from safetensors.torch import save_file
 from quadtone.api.lora import LoraOption
 from quadtone.api.model_options import ModelOptions
 from quadtone.kernels.backend import Target
+from quadtone.loader.fill import fill
 from quadtone.loader.lora.load import load_adapter
 from quadtone.loader.shard import Ranks
-from quadtone.workers.lora import match_adapter
+from quadtone.protos.v1.api_pb2 import GenerateRequest
+from quadtone.workers.lora import Adapters, match_adapter
 from quadtone.workers.model import Model
 from quadtone.workers.preflight import preflight
 
+from .flux import tiny_transformer, transformer_inputs
 from .stages import CPU
 
 TARGET = Target("cpu")
@@ -130,3 +133,20 @@ def changes(folder, source):
             found |= {f"{name}.{leaf}": vector for leaf, vector in branch.vectors.items()}
         result |= {f"{component}.{name}": tensor for name, tensor in found.items()}
     return result
+
+
+def denoise(group, options, choices):
+    model = Model(ModelOptions(**options))
+    plan = model.plan("transformer", Ranks.of(group), TARGET)
+    fill(plan, CPU)
+    adapters, outputs = Adapters(model, {"transformer": plan}, CPU), []
+    for choice in choices:
+        adapters.select(GenerateRequest(use_lora=choice))
+        outputs.append(plan.model(**transformer_inputs()).sample)
+    return outputs
+
+
+def merged_output(state, deltas, weight=1):
+    merged = tiny_transformer()
+    merged.load_state_dict({key: value + weight * deltas.get(key, 0) for key, value in state.items()})
+    return merged(**transformer_inputs()).sample.detach()

@@ -1,0 +1,24 @@
+"""Folders whose config.json only points at the weights and at the rest of the config, as MiniMax's VAEs' do."""
+
+import re
+from dataclasses import replace
+
+from ..errors import CheckpointError
+from .checkpoint import Checkpoint, read_json
+from .hub import Source
+
+
+def open_unwrapped(source: Source) -> Checkpoint:
+    """As `source.open()`, with the parts of such a config joined."""
+    path = source.fetch(weights=False) / "config.json"
+    wrapper = read_json(path) if path.is_file() else {}
+    if "source_safetensors_path" not in wrapper:
+        return source.open()
+    inner = wrapper.get("source_path", "")
+    if not isinstance(inner, str) or not re.fullmatch(r"[\w-]*", inner):
+        raise CheckpointError(f"{path} has source_path={inner!r:.60}; expected the name of a folder beside it")
+    checkpoint = (source / inner).open()
+    match checkpoint.side_file("metadata.json"):
+        case {"metadata": {"kwargs": dict(arguments)}}:
+            wrapper = arguments | wrapper
+    return replace(checkpoint, config=checkpoint.config | wrapper)
