@@ -64,6 +64,8 @@ class ModelInfo:
     image: ImageInput | None = None
     schedulers: tuple[str, ...] = ()
     reserved: tuple[str, ...] = ()  # text that the model's encoder would take for the place of a picture
+    # The commits and files that this was read from. Every worker is given them, so a replacement loads the same.
+    pins: dict[str, dict[str, Any]] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def all_formats(self) -> tuple[str, ...]:

@@ -134,7 +134,7 @@ def _is_bad_input(error: Exception) -> bool:
 
     if isinstance(error, RequestError):
         return error.code().name in ("INVALID_ARGUMENT", "UNAUTHENTICATED", "NOT_FOUND")
-    return isinstance(error, ValueError)
+    return isinstance(error, ValueError) and not isinstance(error, ConnectionError)  # an outage of the hub is both
 
 
 def main() -> None:

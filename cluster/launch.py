@@ -6,6 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,6 @@ from ..api.model_info import ModelInfo
 from ..gateway.credentials import Credentials
 from ..kernels.backend import Target
 from ..kernels.linear.choose import check_names
-from ..loader.files import hub
 from ..loader.load import default_device
 from ..workers.memory import check_fit
 from ..workers.model import Model
@@ -49,7 +49,7 @@ def check_model(config: Config) -> ModelInfo:
     if not joining and (options.offload or not gpus):  # then this machine's memory holds every replica
         every = [name for name, stage in config.stages.items() for _ in range(stage.replicas)]
         check_fit(_copies(plans, every), torch.device("cpu"))
-    return model.info
+    return replace(model.info, pins=model.pin())
 
 
 @contextmanager
@@ -65,7 +65,7 @@ def launch(config: Config, model: ModelInfo, credentials: Credentials) -> Iterat
         if reason := shortfall(layout, [{"CPU": cpus, "GPU": gpus}]):
             raise PlacementError(f"{reason}. Lower --tp, --encoder-tp or --replicas")
         # Here, where the user sees the progress. On a cluster, each node fetches what its own stages need.
-        for source in Model(config.model_options()).sources.values():
+        for source in Model(config.model_options(), pins=model.pins).sources.values():
             source.fetch()
         connection = private_ray(cpus, gpus, show_logs)
     with connection:
@@ -73,7 +73,7 @@ def launch(config: Config, model: ModelInfo, credentials: Credentials) -> Iterat
         from .deployment import Deployment
         from .worker import load_engine
 
-        load = partial(load_engine, config.model_options(), pins=dict(hub.seen))
+        load = partial(load_engine, config.model_options(), pins=model.pins)
         with Deployment(config, model, load, credentials) as deployment:
             yield deployment
 

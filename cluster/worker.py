@@ -53,12 +53,10 @@ def load_engine(
         import diffusers
         import torch
 
-        from ..loader.files import hub
         from ..workers.model import Model
         from ..workers.parallel.mesh import MeshGroups
         from ..workers.stages import load_stage
 
-    hub.pinned.update(pins or {})
     diffusers.utils.logging.set_verbosity(logging.CRITICAL)  # its warnings quote prompts
     if spec.device != "cpu" and not torch.cuda.is_available():
         raise ValueError(
@@ -66,7 +64,7 @@ def load_engine(
         )
     torch.set_num_threads(spec.threads or max(1, _cores() // spec.mesh.size))
     device, axes = torch.device(spec.device), group.axes if group else MeshGroups()
-    return load_stage(Model(options, device.type), spec.stage, device, axes, spec.shares_device)
+    return load_stage(Model(options, device.type, pins), spec.stage, device, axes, spec.shares_device)
 
 
 def _cores() -> int:
@@ -123,8 +121,8 @@ class RankActor:
         except Exception as error:
             log.debug("loading failed", exc_info=True)
             # As text: unpickling the exception would make the controller import torch.
-            bad_input = isinstance(error, ValueError)
-            return StartFailure(str(error) if bad_input else f"{type(error).__name__}: {error}", bad_input)
+            message = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+            return StartFailure(message, isinstance(error, ValueError) and not isinstance(error, ConnectionError))
         if spec.rank == 0:
             self._server = StageServer(runner, self._secret, self._thread)
             address = await self._server.start(self._host)

@@ -13,7 +13,7 @@ import torch
 from ..api.files import whole_file
 from ..api.model_options import ModelOptions
 from ..api.request import resolve, single
-from ..loader.files.checkpoint import main_copies, read_json
+from ..loader.files.checkpoint import VARIANT, WEIGHTS, main_copies, read_json, weight_files
 from ..loader.files.hub import SIDE_FILES
 from ..loader.planning.options import check_ignore
 from ..protos.v1.api_pb2 import GenerateRequest
@@ -70,9 +70,11 @@ def quantize_pipeline(
         progress("Copying the other components", len(copies), len(copies))
         shutil.rmtree(folder / CALLS, ignore_errors=True)
         # The index comes last: without it no loader takes the folder for a pipeline.
-        for name in (SETTINGS_FILE, *INDEXES):
+        if (model.folder / SETTINGS_FILE).exists():
+            _copy(model.folder / SETTINGS_FILE, folder / SETTINGS_FILE)
+        for name in INDEXES:
             if (model.folder / name).exists():
-                _copy(model.folder / name, folder / name)
+                _write_index(read_json(model.folder / name), folder / name, output)
     (output / JOB).unlink()
     return tables
 
@@ -86,9 +88,10 @@ def _files_of(model: StreamedModel, name: str) -> list[Path]:
             model.helpers(stage)
     path = model.sources[name].fetch()
     if path.is_dir():
-        names = main_copies(file.name for file in path.glob("[!.]*.safetensors*"))
+        weights = weight_files(path)[0] if model.components[name].has_weights else []
+        indexes = main_copies(file.name for file in path.glob("[!.]*.safetensors.index*.json"))
         side = [file for kind in SIDE_FILES for file in path.glob(kind) if ".safetensors" not in file.name]
-        files = [path / name for name in names] + side
+        files = weights + [path / index for index in indexes] + side
     else:
         alone = len(list(path.parent.glob("[!.]*.safetensors"))) == 1
         files = [path, *(path.parent.glob("*config.json") if alone else ())]
@@ -96,6 +99,19 @@ def _files_of(model: StreamedModel, name: str) -> list[Path]:
     if model.sources[name] != own and not any(file.name.endswith("config.json") for file in files):
         files.append(own.fetch(weights=False) / "config.json")
     return files
+
+
+def _write_index(index: dict[str, Any], path: Path, output: Path) -> None:
+    """A modular index says where each component is. Unchanged, it would send diffusers back to the dense weights."""
+    for name, entry in index.items():
+        if isinstance(entry, list) and entry and isinstance(place := entry[-1], dict) and (path.parent / name).is_dir():
+            names = [file.name for file in (path.parent / name).iterdir() if file.suffix in WEIGHTS]
+            variant = next((found[1] for found in map(VARIANT.search, names) if found), None)
+            place.pop("repo", None)  # the older name of the next key
+            place |= {"pretrained_model_name_or_path": str(output.absolute()), "subfolder": name}
+            place |= {"variant": variant, "revision": None}
+    with whole_file(path) as unfinished:
+        unfinished.write_text(json.dumps(index, indent=2) + "\n")
 
 
 def _copy(source: Path, target: Path) -> None:

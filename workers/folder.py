@@ -13,7 +13,7 @@ from ..api.model_options import ModelOptions
 from ..loader.dialects.all_in_one import holds_several
 from ..loader.errors import CheckpointError
 from ..loader.files.checkpoint import WEIGHTS, Checkpoint, read_json
-from ..loader.files.hub import Source
+from ..loader.files.hub import Pins, Source
 from ..loader.files.lazy import Lazy
 from ..loader.files.wrapped import open_unwrapped
 from ..loader.load import compute_dtype
@@ -28,10 +28,12 @@ VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model")
 class PipelineFolder:
     """All that a family may ask about a model: its index and its components' configs. It reads no weight."""
 
-    def __init__(self, options: ModelOptions, device_kind: str = "cpu") -> None:
+    def __init__(self, options: ModelOptions, device_kind: str = "cpu", pins: Pins | None = None) -> None:
+        """With the `pins` of another process, it loads the files that that process saw, or refuses."""
         self.options, self.dtype = options, compute_dtype(options.dtype, device_kind)
         self.in_float32: set[str] = set()  # components that `dtype` does not apply to
-        self.root = Source(str(DEMO)) if options.model in BUNDLED else Source.parse(options.model, options.revision)
+        self.pins = dict(pins or {})
+        self.root = Source.parse(DEMO if options.model in BUNDLED else options.model, options.revision, self.pins)
         self.name = options.model if self.root.repo or options.model in BUNDLED else Path(self.root.path).resolve().name
         self.folder = self.root.fetch(weights=False)
         self.index = _read_index(self.folder, options.model)
@@ -41,7 +43,7 @@ class PipelineFolder:
         """The user's replacement, or the folder's own subfolder. Never the place that a modular index names."""
         if (text := self.options.component.get(name)) is None:
             return self.root / BUNDLED.get(self.options.model, {}).get(name, name)
-        source = Source.parse(text)
+        source = Source.parse(text, pins=self.pins)
         is_pipeline = not text.endswith(WEIGHTS) and _index_in(source.fetch(weights=False))
         return source / name if is_pipeline else source
 

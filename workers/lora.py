@@ -96,7 +96,7 @@ class Adapters:
 
 def match_adapter(model: Model, option: LoraOption, plans: Mapping[str, Plan]) -> dict[str, Matched]:
     """What one adapter changes in each component of `plans`."""
-    checkpoint = Source.parse(option.source).open()
+    checkpoint = Source.parse(option.source, pins=model.pins).open()
     if checkpoint.fetch and len(checkpoint.files) == 1:
         checkpoint.fetch()  # it is small, and its alphas would take a request each
     changes: dict[str, list[Change]] = defaultdict(list)
@@ -143,4 +143,4 @@ def _naming(option: LoraOption) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        raise CheckpointError(f"LoRA {option.source}: {error}") from error
+        raise type(error)(f"LoRA {option.source}: {error}") from error

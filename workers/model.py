@@ -12,12 +12,13 @@ from ..kernels.backend import Target
 from ..loader.architectures import architecture_of
 from ..loader.errors import CheckpointError
 from ..loader.files.checkpoint import read_json
+from ..loader.files.hub import Pins, Source
 from ..loader.planning.options import LoadOptions
 from ..loader.planning.plan import Plan, make_plan
 from ..loader.shard import Ranks
 from .families import family_of
 from .families.components import Role
-from .folder import PipelineFolder
+from .folder import INDEXES, PipelineFolder
 
 SETTINGS_FILE, SETTINGS_VERSION = "quadtone.json", 1
 
@@ -25,8 +26,8 @@ SETTINGS_FILE, SETTINGS_VERSION = "quadtone.json", 1
 class Model(PipelineFolder):
     """A pipeline folder together with its family: what a request may ask of it, and each component's plan."""
 
-    def __init__(self, options: ModelOptions, device_kind: str = "cpu") -> None:
-        super().__init__(options, device_kind)
+    def __init__(self, options: ModelOptions, device_kind: str = "cpu", pins: Pins | None = None) -> None:
+        super().__init__(options, device_kind, pins)
         self.family = family_of(options.model, self.index)(self)
         self.components = self.family.components()
         self.in_float32 = {name for name, component in self.components.items() if component.float32}
@@ -35,6 +36,13 @@ class Model(PipelineFolder):
             for name in getattr(options, option).keys() - set(known):
                 raise CheckpointError(f"--{option} names '{name}'; choose from {', '.join(known)}")
         self.sources = {name: self.source(name) for name in self.components}
+
+    def pin(self) -> Pins:
+        """The commit of each repository, and the state of each local file, that this model and its adapters use."""
+        adapters = [Source.parse(option.source, pins=self.pins) for option in self.options.adapters]
+        for source in (*(self.root / name for name in (*INDEXES, SETTINGS_FILE)), *self.sources.values(), *adapters):
+            source.pin()
+        return self.pins
 
     def models(self, stage: str) -> list[str]:
         """The components of a stage that have weights."""
@@ -83,7 +91,7 @@ class Model(PipelineFolder):
                 architecture.leave_out(self.family.unread(stage, name, model), f"not read by the {stage} stage")
             return make_plan(model, checkpoint, self.load_options(name), ranks, target, architecture)
         except CheckpointError as error:
-            raise CheckpointError(f"{name}: {error}") from error
+            raise type(error)(f"{name}: {error}") from error
 
     def load_options(self, name: str) -> LoadOptions:
         options = self.options

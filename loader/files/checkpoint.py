@@ -43,7 +43,7 @@ def open_checkpoint(path: Path, remote: Mapping[Path, File] | None = None) -> Ch
     remote = remote or {}
     if not path.exists() and path not in remote:
         raise CheckpointError(f"{path} does not exist")
-    paths, indexed = _weight_files(path, remote) if path.is_dir() else ([path], set())
+    paths, indexed = weight_files(path, remote) if path.is_dir() else ([path], set())
     tensors: dict[str, Lazy] = {}
     metadata: dict[str, str] = {}
     files = {}
@@ -108,7 +108,8 @@ def _names_in(folder: Path, remote: Collection[Path]) -> set[str]:
     return {file.name for file in (*folder.glob("[!.]*"), *remote) if file.parent == folder and file.suffix in WEIGHTS}
 
 
-def _weight_files(folder: Path, remote: Collection[Path]) -> tuple[list[Path], set[str]]:
+def weight_files(folder: Path, remote: Collection[Path] = ()) -> tuple[list[Path], set[str]]:
+    """The files of weights that a folder stands for, and the keys that its index promises."""
     names = set(folder_weights(folder, _names_in(folder, remote)))
     indexed: set[str] = set()
     for index in main_copies(file.name for file in folder.glob("[!.]*.safetensors.index*.json")):
@@ -117,6 +118,8 @@ def _weight_files(folder: Path, remote: Collection[Path]) -> tuple[list[Path], s
         weight_map = read_json(folder / index).get("weight_map")
         if not isinstance(weight_map, dict):
             raise CheckpointError(f"{folder / index} has no weight_map")
+        if weight_map:  # model.safetensors beside its own index is a second copy, unless the index names it
+            names.discard(index.replace(".safetensors.index", "").removesuffix(".json") + ".safetensors")
         for name in set(map(str, weight_map.values())):
             if Path(name).is_absolute() or ".." in Path(name).parts:
                 raise CheckpointError(f"{folder / index} names {name}, which is outside its folder")

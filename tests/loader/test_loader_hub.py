@@ -1,22 +1,33 @@
 """Hub ids, against a mock hub on loopback."""
 
+import json
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 from huggingface_hub import constants
+from huggingface_hub.utils import WeakFileLock, _http
+from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
 
+from quadtone.api.config import load_config
 from quadtone.api.mesh import Mesh
 from quadtone.api.model_options import ModelOptions
+from quadtone.cli.main import app
+from quadtone.cluster.launch import check_model
 from quadtone.kernels.backend import Target
 from quadtone.loader import CheckpointError, load_into, load_model
-from quadtone.loader.files import hub as hub_module
+from quadtone.loader.errors import HubUnavailable
+from quadtone.loader.files import remote
 from quadtone.loader.files.hub import Source
 from quadtone.loader.fill import fill
 from quadtone.loader.shard import Ranks
 from quadtone.workers.model import Model
 from quadtone.workers.preflight import preflight
+from support.adapters import factors, saved
 from support.flux import transformer_inputs
 from support.gguf_files import write_gguf
 from support.hub import Hub
@@ -33,6 +44,7 @@ def hub(tiny_flux, tmp_path, monkeypatch):
     settings = {"ENDPOINT": server.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
     for name, value in (settings | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}).items():
         monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))  # back-off
     yield server
     server.stop()
 
@@ -83,7 +95,6 @@ def test_the_cache_serves_when_the_hub_is_down(hub, tiny_flux):
     assert torch.equal(output("acme/flux/transformer"), output(tiny_flux / "transformer"))
     Source.parse("acme/flux/vae").open()
     hub.stop()
-    hub_module._list.cache_clear()
     assert torch.equal(output("acme/flux/transformer"), output(tiny_flux / "transformer"))
     for component in ("vae", "text_encoder"):
         with pytest.raises(CheckpointError, match=f"'acme/flux/{component}' is not in this machine's cache"):
@@ -126,3 +137,136 @@ def test_a_gguf_file_is_planned_from_its_header_and_only_it_is_downloaded(hub, t
     load_into(model, "acme/gguf/a-Q8_0.gguf", backend="reference")
     assert torch.equal(model.a(torch.eye(32)).T, decoded["Q8_0"]["a.weight"])
     assert hub.downloads == ["acme/gguf/a-Q8_0.gguf"]
+
+
+def edited(folder, target, name, doubled=None):
+    """A copy of a folder with one more file, or with one tensor of a file doubled."""
+    shutil.copytree(folder, target)
+    if doubled:
+        tensors = load_file(folder / name)
+        save_file(tensors | {doubled: 2 * tensors[doubled]}, target / name)
+    else:
+        (target / name).write_text("edited")
+    return target
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_asked_again(hub, tiny_flux, status):
+    hub.faults = {kind: [status] for kind in ("revision", "HEAD", "range", "resolve")}
+    assert torch.equal(output("acme/flux/transformer"), output(tiny_flux / "transformer"))
+    assert not any(hub.faults.values())
+
+
+@pytest.mark.parametrize("kind", ["revision", "HEAD", "range"])
+def test_a_hub_that_stays_busy_is_not_bad_input_and_is_not_remembered(hub, kind):
+    hub.faults[kind] = [503] * 100
+    result = CliRunner().invoke(app, ["inspect", "acme/flux"])
+    assert result.exit_code == 1
+    assert "503 Service Unavailable: the hub is busy" in result.output
+    hub.faults.clear()
+    assert Source.parse("acme/flux/vae").open().tensors
+
+
+def test_a_wrong_name_is_still_bad_input(hub):
+    assert CliRunner().invoke(app, ["inspect", "acme/absent"]).exit_code == 2
+
+
+def test_an_outage_that_the_cache_cannot_cover_gives_its_cause(hub):
+    Source.parse("acme/flux/vae").fetch()
+    hub.faults["revision"] = [429] * 100
+    assert Source.parse("acme/flux/vae").open().tensors
+    with pytest.raises(HubUnavailable, match="429 Too Many Requests: the hub is busy"):
+        Source.parse("acme/flux/transformer").open()
+
+
+def test_a_stalled_hub_delays_nothing_for_long(hub, tiny_flux, monkeypatch):
+    hub.stalled.add("tree")
+    expected = output("acme/flux/transformer")
+    hub.stalled.add("revision")
+    monkeypatch.setattr(remote, "TIMEOUT", 0.1)
+    assert torch.equal(output("acme/flux/transformer"), expected)
+
+
+@pytest.mark.parametrize("read", [Source.open, Source.fetch])
+def test_the_cache_still_serves_after_an_edit_of_the_readme(hub, tiny_flux, tmp_path_factory, read):
+    expected = output("acme/flux/transformer")
+    hub.push("acme/flux", edited(tiny_flux, tmp_path_factory.mktemp("pushed") / "flux", "README.md"))
+    read(Source.parse("acme/flux/vae"))
+    hub.stop()
+    assert torch.equal(output("acme/flux/transformer"), expected)
+    assert weights_sent(hub).count(f"acme/flux/transformer/{WEIGHTS}") == 1
+
+
+def test_the_cache_serves_the_commit_that_was_last_loaded(hub, tiny_flux, tmp_path_factory, monkeypatch):
+    def offline():
+        with monkeypatch.context() as patch:
+            patch.setattr(constants, "HF_HUB_OFFLINE", True)
+            return output("acme/flux/transformer")
+
+    old = output("acme/flux/transformer")
+    pushed = tmp_path_factory.mktemp("pushed") / "flux"
+    hub.push("acme/flux", edited(tiny_flux, pushed, f"transformer/{WEIGHTS}", "proj_out.weight"))
+    Source.parse("acme/flux/transformer").open()
+    assert torch.equal(offline(), old)
+    new = output("acme/flux/transformer")
+    assert not torch.equal(new, old)
+    assert torch.equal(offline(), new)
+
+
+def test_what_killed_downloads_left_is_swept_unless_one_is_still_running(hub, tmp_path):
+    Source.parse("acme/flux/vae").fetch()
+    dead, other, live = (
+        tmp_path / "models--acme--flux" / "blobs" / f"{name}.incomplete" for name in ("aa.1", "aa.2", "bb.1")
+    )
+    for file in (dead, other, live):
+        file.write_bytes(b"part")
+    with WeakFileLock(tmp_path / ".locks" / "models--acme--flux" / "bb.lock"):
+        Source.parse("acme/flux/transformer").fetch()
+    assert list(tmp_path.rglob("*.incomplete")) == [live]
+
+
+def test_an_index_wins_over_the_whole_file_beside_it(hub, tiny_flux, tmp_path_factory):
+    hub.repos["acme/both"] = folder = tmp_path_factory.mktemp("both") / "transformer"
+    edited(tiny_flux / "transformer", folder, WEIGHTS, "proj_out.weight")
+    shutil.copy(tiny_flux / "transformer" / WEIGHTS, folder / "shard.safetensors")
+    weight_map = dict.fromkeys(load_file(folder / WEIGHTS), "shard.safetensors")
+    (folder / f"{WEIGHTS}.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    for source in (folder, "acme/both"):
+        assert torch.equal(output(source), output(tiny_flux / "transformer"))
+    assert weights_sent(hub) == ["acme/both/shard.safetensors"]
+
+
+def test_small_neighbouring_tensors_share_their_requests(hub, tmp_path_factory):
+    hub.repos["acme/markers"] = folder = tmp_path_factory.mktemp("markers")
+    markers = {f"{index}.comfy_quant": torch.randint(256, (27,), dtype=torch.uint8) for index in range(400)}
+    save_file(markers, folder / "model.safetensors")
+    stored = Source.parse("acme/markers").open().tensors
+    with ThreadPoolExecutor(16) as pool:
+        assert all(pool.map(lambda key: torch.equal(stored[key].whole(), markers[key]), markers))
+    assert hub.ranges <= 6
+
+
+def test_a_replacement_loads_the_commits_of_the_start(hub, tiny_flux, tmp_path_factory, monkeypatch):
+    def stored(model):
+        adapter = Source.parse(model.options.adapters[0].source, pins=model.pins)
+        sources = (model.sources["vae"], model.sources["transformer"], adapter)
+        return [next(source.fetch().glob("*.safetensors")).read_bytes() for source in sources]
+
+    scratch = tmp_path_factory.mktemp("pushes")
+    hub.repos |= {"acme/tuned": tiny_flux / "transformer", "acme/ink": tmp_path_factory.mktemp("ink")}
+    shape = load_file(tiny_flux / "transformer" / WEIGHTS)["proj_out.weight"].shape
+    saved(hub.repos["acme/ink"] / WEIGHTS, adapter := factors({"proj_out": shape})[0])
+    config = load_config(model="acme/flux", component="transformer=acme/tuned", lora="acme/ink", device="cpu")
+    pins = json.loads(json.dumps(check_model(config).pins))
+    before = stored(Model(config.model_options()))
+    for repo, name, key in [
+        ("acme/flux", f"vae/{WEIGHTS}", "decoder.conv_in.weight"),
+        ("acme/tuned", WEIGHTS, "proj_out.weight"),
+        ("acme/ink", WEIGHTS, next(iter(adapter))),
+    ]:
+        hub.push(repo, edited(hub.repos[repo], scratch / repo, name, key))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(scratch / "another node"))
+    assert all(new != old for new, old in zip(stored(Model(config.model_options())), before, strict=True))
+    assert stored(Model(config.model_options(), pins=pins)) == before
+    hub.stop()
+    assert stored(Model(config.model_options(), pins=pins)) == before

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from diffusers import AutoencoderKL, ComponentSpec
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
@@ -289,3 +290,17 @@ def test_no_folder_is_overwritten(tiny_flux, tmp_path):
     with staged(tmp_path / "c") as folder:
         (folder / "mine").touch()
         assert "another process is writing" in run(tiny_flux, "--fast", "-o", tmp_path / "c").output
+
+
+def test_a_modular_index_sends_diffusers_to_the_new_folder(tiny_flux, tmp_path):
+    dense, output = shutil.copytree(tiny_flux, tmp_path / "dense"), tmp_path / "fp8"
+    index = json.loads((dense / "model_index.json").read_text())
+    for name in ("transformer", "vae"):
+        place = {"pretrained_model_name_or_path": "acme/dense", "subfolder": name, "variant": "fp16", "revision": "v1"}
+        index[name].append(place | {"type_hint": index[name][:2]})
+    (dense / "modular_model_index.json").write_text(json.dumps(index))
+    assert run(dense, "-o", output, "--method", "fp8").exit_code == 0
+    written = json.loads((output / "modular_model_index.json").read_text())
+    assert written["transformer"][2]["pretrained_model_name_or_path"] == str(output)
+    spec = ComponentSpec("vae", **written["vae"][2] | {"type_hint": AutoencoderKL})
+    assert torch.equal(spec.load().decoder.conv_in.weight, stored(dense / "vae")["decoder.conv_in.weight"])

@@ -171,7 +171,8 @@ def deploy(fake_delay=None, **settings):
     if fake_delay is None:
         from quadtone.cluster.launch import check_model
 
-        info, load = check_model(config), functools.partial(load_engine, config.model_options())
+        info = check_model(config)
+        load = functools.partial(load_engine, config.model_options(), pins=info.pins)
     else:
         ray.cloudpickle.register_pickle_by_value(fake_stage)
         info, load = fake_stage.INFO, functools.partial(fake_stage.load_fake, fake_delay)

@@ -1,0 +1,203 @@
+"""Requests to the Hugging Face hub, and this machine's cache of its files."""
+
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from threading import Lock
+from typing import Any
+from urllib.parse import quote
+
+from ..errors import CheckpointError, HubUnavailable
+from .header import LocalFile
+
+TIMEOUT = 20  # seconds to wait for the hub's answer, before turning to the cache
+RETRIES, RETRIES_IF_CACHED = 5, 2  # of a listing that the hub answers with 429 or 5xx
+DOWNLOADS = 8  # files at a time
+PAGE = 4096  # bytes. Smaller reads share a request: a file's markers and scalar scales lie side by side
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit of a repository: the names of its files, and their place in the cache."""
+
+    repo: str
+    revision: str  # the branch, tag or commit that was asked for
+    commit: str
+    files: list[str]
+    outage: str | None = None  # why the hub did not answer. Then `files` are those in the cache
+
+    @classmethod
+    def resolve(cls, repo: str, revision: str) -> "Snapshot":
+        """The library's own listings wait for ever on a stalled hub, and its `model_info` is not retried."""
+        from huggingface_hub import ModelInfo, constants, errors
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
+
+        with explained(repo):
+            commit = _cached_commit(repo, revision)
+            try:
+                response = http_backoff(
+                    "GET",
+                    f"{constants.ENDPOINT}/api/models/{repo}/revision/{quote(revision, safe='')}",
+                    headers=build_hf_headers(),
+                    timeout=TIMEOUT,
+                    max_retries=RETRIES_IF_CACHED if commit else RETRIES,
+                    retry_on_exceptions=(),  # a machine with no network turns to its cache at once
+                )
+                hf_raise_for_status(response)
+            except (OSError, errors.HTTPError) as error:
+                if not commit or isinstance(error, errors.RevisionNotFoundError):
+                    raise
+                return cls(repo, revision, commit, _cached_files(repo, commit), _cause(error))
+        info = ModelInfo(**response.json())
+        return cls(repo, revision, str(info.sha), [file.rfilename for file in info.siblings or ()])
+
+    @property
+    def root(self) -> Path:
+        return _storage(self.repo) / "snapshots" / self.commit
+
+    def inside(self, folder: PurePosixPath) -> list[str]:
+        return [name for name in self.files if PurePosixPath(name).parent == folder]
+
+    def download(self, names: Collection[str]) -> None:
+        """The library shows progress and retries, and its locks make one process of a node do the work."""
+        if missing := [name for name in names if not (self.root / name).exists()]:
+            self._sweep()
+            with ThreadPoolExecutor(DOWNLOADS) as pool:
+                list(pool.map(self.request, missing))
+
+    def request(self, name: str, dry_run: bool = False) -> Any:
+        from huggingface_hub import hf_hub_download
+
+        with explained(self.repo):
+            return hf_hub_download(self.repo, name, revision=self.commit, dry_run=dry_run)
+
+    def serve_offline(self, replace: bool) -> None:
+        """Make this the commit that the revision means when the hub is out of reach, if none is or with `replace`.
+
+        The cache links its files into one folder for each commit. Those that the last commit had, and that have not
+        changed, are linked into this one first.
+        """
+        earlier = _cached_commit(self.repo, self.revision)
+        if earlier == self.commit or (earlier and not replace):
+            return
+        held = set(_cached_files(self.repo, earlier)) & set(self.files) if earlier else set()
+        # What was asked for is here already, so neither a read-only cache nor an outage may fail the load.
+        with suppress(OSError, CheckpointError):
+            self.download([name for name in held if self.request(name, dry_run=True).is_cached])
+            ref = _storage(self.repo) / "refs" / self.revision
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            ref.write_text(self.commit)
+
+    def _sweep(self) -> None:
+        """Remove what killed downloads left. The library never resumes one, and a live one holds its blob's lock."""
+        from huggingface_hub.utils import WeakFileLock
+
+        storage = _storage(self.repo)
+        for leftover in storage.glob("blobs/*.incomplete"):
+            lock = storage.parent / ".locks" / storage.name / f"{leftover.name.partition('.')[0]}.lock"
+            with suppress(OSError), WeakFileLock(lock, timeout=0.1):  # the lock's Timeout is an OSError
+                leftover.unlink()
+
+
+class HubFile:
+    """A file that is read by ranged requests until it has been downloaded."""
+
+    def __init__(self, snapshot: Snapshot, name: str) -> None:
+        self.snapshot, self.name, self.local = snapshot, name, snapshot.root / name
+        self._pages: dict[int, bytes] = {}
+        self._locks: dict[int, Lock] = {}
+
+    @cached_property
+    def size(self) -> int:
+        return self.snapshot.request(self.name, dry_run=True).file_size
+
+    def read(self, start: int, stop: int) -> memoryview:
+        if self.local.exists():
+            return LocalFile(self.local).read(start, stop)
+        if stop - start >= PAGE:
+            return memoryview(self._range(start, stop))
+        first = start - start % PAGE
+        return memoryview(bytearray().join(map(self._page, range(first, stop, PAGE))))[start - first : stop - first]
+
+    def _page(self, start: int) -> bytes:
+        with self._locks.setdefault(start, Lock()):
+            if start not in self._pages:
+                self._pages[start] = bytes(self._range(start, min(start + PAGE, self.size)))
+        return self._pages[start]
+
+    def _range(self, start: int, stop: int) -> bytearray:
+        """The library's ranged reads take a whole file for the range, when a mirror ignores the header."""
+        from huggingface_hub import hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+
+        repo, data = self.snapshot.repo, bytearray()
+        url = hf_hub_url(repo, self.name, revision=self.snapshot.commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        with explained(repo), http_stream_backoff("GET", url, headers=headers, timeout=TIMEOUT) as response:
+            hf_raise_for_status(response)
+            ranged = response.status_code == 206
+            position = start if ranged else 0
+            for chunk in response.iter_bytes():
+                data += chunk[max(0, start - position) : max(0, stop - position)]
+                # A response that is read to its end leaves the connection open for the next.
+                if (position := position + len(chunk)) >= stop and not ranged:
+                    break
+        if len(data) != stop - start:
+            raise CheckpointError(f"{self} is truncated: the hub sent {len(data)} of bytes {start} to {stop}")
+        return data
+
+    def __str__(self) -> str:
+        return f"{self.snapshot.repo}/{self.name}"
+
+
+def _storage(repo: str) -> Path:
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve() / repo_folder_name(repo_id=repo, repo_type="model")
+
+
+def _cached_commit(repo: str, revision: str) -> str | None:
+    ref = _storage(repo) / "refs" / revision
+    commit = ref.read_text().strip() if ref.is_file() else ref.name
+    return commit if commit and (_storage(repo) / "snapshots" / commit).is_dir() else None
+
+
+def _cached_files(repo: str, commit: str) -> list[str]:
+    root = _storage(repo) / "snapshots" / commit
+    return [file.relative_to(root).as_posix() for file in root.rglob("*") if file.is_file()]
+
+
+@contextmanager
+def explained(repo: str) -> Iterator[None]:
+    """Turns the library's errors into ours, which say what to do."""
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise CheckpointError(
+            f"{repo} is gated: accept its licence on huggingface.co, then set HF_TOKEN or run `hf auth login`"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise CheckpointError(f"{repo} has no such revision; give a branch, a tag or a commit") from error
+    except (OSError, errors.HTTPError, errors.HFValidationError) as error:
+        # A failed download hides its reason behind "not in the cache".
+        cause = error.__cause__ or error if isinstance(error, errors.LocalEntryNotFoundError) else error
+        start = f"'{repo}' is not on this machine, and Hugging Face did not provide it ({_cause(cause)})"
+        status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+        if isinstance(cause, errors.HTTPError) and (status is None or status in (408, 429) or status >= 500):
+            raise HubUnavailable(f"{start}. Check the name and the network, or try again later") from error
+        raise CheckpointError(f"{start}. Check the name; a private model needs HF_TOKEN") from error
+
+
+def _cause(error: BaseException) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.HfHubHTTPError):  # its text begins with a request's id
+        status = f"{error.response.status_code} {error.response.reason_phrase}"
+        return f"{status}: {' '.join(error.server_message.split())[:200]}" if error.server_message else status
+    return str(error).strip().partition("\n")[0] or type(error).__name__

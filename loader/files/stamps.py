@@ -1,0 +1,56 @@
+"""Noticing that a local file has changed since a server started, without reading all of it."""
+
+import hashlib
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ..errors import CheckpointError
+from .header import LocalFile, read_header
+
+SAMPLED_VALUES = 256  # from the start of each tensor
+SAMPLED_BYTES = 32 << 20  # from the start of any other file, which is all of a config or a vocabulary
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """What a file was like. Another machine may hold its own copy, so there a sample stands in for the file's time."""
+
+    host: str
+    size: int
+    modified: int
+    sample: str
+
+    @classmethod
+    def of(cls, path: Path) -> "Stamp":
+        status = path.stat()
+        return cls(socket.gethostname(), status.st_size, status.st_mtime_ns, _sample(path))
+
+    def check(self, path: Path) -> None:
+        status = path.stat()
+        if status.st_size == self.size and (
+            status.st_mtime_ns == self.modified or (socket.gethostname() != self.host and _sample(path) == self.sample)
+        ):
+            return
+        raise CheckpointError(
+            f"{path} has changed since the server started, so this worker would not match the others. "
+            "Restart the server to load it"
+        )
+
+
+def _sample(path: Path) -> str:
+    if path.suffix != ".safetensors":
+        with path.open("rb") as file:
+            return hashlib.sha256(file.read(SAMPLED_BYTES)).hexdigest()
+    try:
+        tensors, metadata = read_header(LocalFile(path))
+    except CheckpointError:  # a file that nothing loads, such as a variant left as a Git LFS pointer
+        return ""
+    digest = hashlib.sha256(repr(sorted(metadata.items())).encode())
+    for key, tensor in tensors.items():
+        digest.update(repr((key, tensor.shape, tensor.dtype)).encode())
+        if all(tensor.shape):
+            digest.update(tensor.whole().flatten()[:SAMPLED_VALUES].view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()
