@@ -53,10 +53,13 @@ class Source:
             self._snapshot(self.repo)
 
     def fetch(self, weights: bool = True) -> Path:
-        """The local path, after downloading this file, or the files directly inside this folder."""
+        """The local path, after downloading this file, or the files directly inside this folder.
+
+        Local files are checked against their pins instead.
+        """
         if self.repo is None:
             for file in self._local_files():
-                if str(file) in self.pins:
+                if str(file) in self.pins and (weights or file.suffix not in WEIGHTS):
                     Stamp(**self.pins[str(file)]).check(file)
             return Path(self.path)
         snapshot = self._snapshot(self.repo)
@@ -72,10 +75,9 @@ class Source:
 
     def open(self) -> Checkpoint:
         """Reads only the headers of files on the hub, which is enough for a plan. Its `fetch` downloads the rest."""
-        path = self.fetch(weights=False)
         if self.repo is None:
-            return open_checkpoint(path)
-        snapshot = self._snapshot(self.repo)
+            return open_checkpoint(self.fetch())
+        path, snapshot = self.fetch(weights=False), self._snapshot(self.repo)
         (snapshot.root / self._folder(snapshot)).mkdir(parents=True, exist_ok=True)
         files = [HubFile(snapshot, name) for name in self._files(snapshot)[1]]
         if snapshot.outage and not files:

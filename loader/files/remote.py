@@ -31,7 +31,10 @@ class Snapshot:
 
     @classmethod
     def resolve(cls, repo: str, revision: str) -> "Snapshot":
-        """The library's own listings wait for ever on a stalled hub, and its `model_info` is not retried."""
+        """Asks the hub, and then the cache.
+
+        The library's own tree listings wait for ever on a stalled hub, and its `model_info` is not retried.
+        """
         from huggingface_hub import ModelInfo, constants, errors
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
@@ -66,9 +69,10 @@ class Snapshot:
         if missing := [name for name in names if not (self.root / name).exists()]:
             self._sweep()
             with ThreadPoolExecutor(DOWNLOADS) as pool:
-                list(pool.map(self.request, missing))
+                list(pool.map(self._download, missing))
 
     def request(self, name: str, dry_run: bool = False) -> Any:
+        """Download one file. A dry run only gives its size, and whether the cache has its bytes from any commit."""
         from huggingface_hub import hf_hub_download
 
         with explained(self.repo):
@@ -90,6 +94,14 @@ class Snapshot:
             ref = _storage(self.repo) / "refs" / self.revision
             ref.parent.mkdir(parents=True, exist_ok=True)
             ref.write_text(self.commit)
+
+    def _download(self, name: str) -> None:
+        try:
+            self.request(name)
+        except HubUnavailable:
+            # The library retries a download after 429 but not after 5xx. A ranged read backs off from both.
+            HubFile(self, name).read(0, 1)
+            self.request(name)
 
     def _sweep(self) -> None:
         """Remove what killed downloads left. The library never resumes one, and a live one holds its blob's lock."""
@@ -129,7 +141,7 @@ class HubFile:
         return self._pages[start]
 
     def _range(self, start: int, stop: int) -> bytearray:
-        """The library's ranged reads take a whole file for the range, when a mirror ignores the header."""
+        """Some mirrors ignore the range. The library's own ranged reads would then download the whole file."""
         from huggingface_hub import hf_hub_url
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
@@ -186,7 +198,7 @@ def explained(repo: str) -> Iterator[None]:
         raise CheckpointError(f"{repo} has no such revision; give a branch, a tag or a commit") from error
     except (OSError, errors.HTTPError, errors.HFValidationError) as error:
         # A failed download hides its reason behind "not in the cache".
-        cause = error.__cause__ or error if isinstance(error, errors.LocalEntryNotFoundError) else error
+        cause = (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
         start = f"'{repo}' is not on this machine, and Hugging Face did not provide it ({_cause(cause)})"
         status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
         if isinstance(cause, errors.HTTPError) and (status is None or status in (408, 429) or status >= 500):
