@@ -34,7 +34,10 @@ class Shorthand(NamedTuple):
 
 SHORTHANDS = {
     "tp": Shorthand("denoise", "tp", Flag("Tensor-parallel degree of the denoiser.", "N")),
+    "sp": Shorthand("denoise", "sp", Flag("Sequence-parallel degree of the denoiser.", "N")),
+    "cfg_parallel": Shorthand("denoise", "cfg_parallel", Flag("Run the two branches of guidance on separate ranks.")),
     "encoder_tp": Shorthand("encode", "tp", Flag("Tensor-parallel degree of the text encoders.", "N")),
+    "decoder_tp": Shorthand("decode", "tp", Flag("Ranks that share the tiles of a decode.", "N")),
     "replicas": Shorthand("denoise", "replicas", Flag("Denoiser replicas.", "N")),
 }
 
@@ -50,12 +53,14 @@ class StageConfig(BaseModel):
 
     replicas: Count = 1
     tp: Count = 1
+    sp: Count = 1
+    cfg_parallel: bool = False
     gpu_share: Annotated[float, Field(ge=0.01, le=1)] | None = None  # of one GPU, for each rank
     cpus: Count | None = None  # cores reserved for each rank, and its number of threads
 
     @property
     def mesh(self) -> Mesh:
-        return Mesh(self.tp)
+        return Mesh(self.tp, self.sp, 2 if self.cfg_parallel else 1)
 
 
 class Stages(BaseModel):
@@ -115,8 +120,9 @@ class Config(ModelOptions):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.stages.decode.tp != 1:
-            raise ValueError("stages.decode.tp must be 1: the VAE is not divided. Add replicas instead")
+        for name, stage in self.stages.items():
+            if name != "denoise" and stage.mesh != Mesh(stage.tp):
+                raise ValueError(f"stages.{name} takes only tp: sp and cfg_parallel divide the denoiser")
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("--tls-cert and --tls-key must be given together")
         if self.port == self.metrics_port:

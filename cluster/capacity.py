@@ -24,5 +24,5 @@ def place(config: Config) -> Layout:
     reason = shortfall(layout, free)
     may_grow = bool(ceiling) and shortfall(layout, [ceiling]) is None
     if reason and not (may_grow if config.wait_for_resources is None else config.wait_for_resources):
-        raise PlacementError(f"{reason}. Lower --tp, --encoder-tp or --replicas, or add nodes")
+        raise PlacementError(f"{reason}. Lower --tp, --sp, --encoder-tp, --decoder-tp or --replicas, or add nodes")
     return layout

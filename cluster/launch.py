@@ -63,7 +63,7 @@ def launch(config: Config, model: ModelInfo, credentials: Credentials) -> Iterat
         layout = lay_out(config.stages, gpus or None)
         cpus = max(_cores(), math.ceil(layout.total("CPU")))
         if reason := shortfall(layout, [{"CPU": cpus, "GPU": gpus}]):
-            raise PlacementError(f"{reason}. Lower --tp, --encoder-tp or --replicas")
+            raise PlacementError(f"{reason}. Lower --tp, --sp, --encoder-tp, --decoder-tp or --replicas")
         # Here, where the user sees the progress. On a cluster, each node fetches what its own stages need.
         for source in Model(config.model_options(), pins=model.pins).sources.values():
             source.fetch()

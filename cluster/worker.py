@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,8 @@ from ..workers.rpc.runner import Runner
 from ..workers.rpc.server import StageServer
 
 if TYPE_CHECKING:
+    import torch
+
     from ..loader.files.hub import Pins
     from ..workers.parallel.group import Rendezvous, ReplicaGroup
 
@@ -58,13 +60,23 @@ def load_engine(
         from ..workers.stages import load_stage
 
     diffusers.utils.logging.set_verbosity(logging.CRITICAL)  # its warnings quote prompts
-    if spec.device != "cpu" and not torch.cuda.is_available():
-        raise ValueError(
-            "this worker was placed on a GPU that torch cannot use. Check the driver, or pass --device cpu"
-        )
     torch.set_num_threads(spec.threads or max(1, _cores() // spec.mesh.size))
-    device, axes = torch.device(spec.device), group.axes if group else MeshGroups()
+    device, axes = _use_device(spec.device), group.axes if group else MeshGroups()
     return load_stage(Model(options, device.type, pins), spec.stage, device, axes, spec.shares_device)
+
+
+def _use_device(name: str) -> "torch.device":
+    """torch keeps a current GPU for each thread, so this is called on the one that runs the model."""
+    import torch
+
+    device = torch.device(name)
+    if device.type == "cuda":
+        if not torch.cuda.is_available():
+            raise ValueError(
+                "this worker was placed on a GPU that torch cannot use. Check the driver, or pass --device cpu"
+            )
+        torch.cuda.set_device(device)
+    return device
 
 
 def _cores() -> int:
@@ -134,14 +146,17 @@ class RankActor:
             Worker(stage=spec.stage, replica=spec.replica, rank=spec.rank, pid=os.getpid(), host=self._host)
         )
         if gpus := ray.get_gpu_ids():
-            worker.device = f"cuda:{gpus[0]}"  # the process sees only its own, as cuda:0
+            worker.device = f"cuda:{gpus[0]}"  # as the node numbers it
         return address, worker
 
     def _build(self, rendezvous: "Rendezvous | None") -> Runner:
         spec, group = self._spec, None
         if rendezvous:
-            from ..workers.parallel.group import ReplicaGroup, find_store
+            from ..workers.parallel.group import ReplicaGroup, find_store, show_peer_gpus
 
             store = self._store or find_store(rendezvous, spec.mesh.size)
-            group = ReplicaGroup(store, spec.rank, spec.mesh, spec.device != "cpu", self._stall_timeout)
+            if spec.device != "cpu":
+                node = ray.get_runtime_context().get_node_id()
+                spec = replace(spec, device=str(show_peer_gpus(store, spec.rank, spec.mesh.size, node)))
+            group = ReplicaGroup(store, spec.rank, spec.mesh, _use_device(spec.device), self._stall_timeout)
         return Runner(spec.stage, self._load(spec, group), group)

@@ -9,8 +9,11 @@ from ..loader.errors import CheckpointError
 from ..loader.planning.options import check_ignore
 from ..loader.planning.plan import Plan
 from ..loader.shard import Ranks
+from .families.components import Role
 from .lora import check_adapters
 from .model import Model
+from .parallel.degrees import check_degrees
+from .parallel.tiles import tiled_method
 
 StagePlans = dict[str, dict[str, Plan]]  # rank 0's plans, by stage and component
 
@@ -19,12 +22,16 @@ def preflight(model: Model, meshes: Mapping[str, Mesh], target: Target) -> Stage
     """A stage that is not in `meshes` has one rank."""
     plans: StagePlans = {}
     for stage in STAGES:
-        ranks = Ranks(0, meshes.get(stage, Mesh()).tp)
+        ranks = Ranks(0, 1 if stage == "decode" else meshes.get(stage, Mesh()).tp)
         plans[stage] = {name: model.plan(name, ranks, target, stage) for name in model.models(stage)}
     for stage in STAGES:
         model.helpers(stage)
     model.family.check_schedulers()
     _ = model.info  # describing a model refuses the variants of its family that are not handled
+    denoisers = [plans["denoise"][name] for name in model.family.named(Role.DENOISER)]
+    check_degrees(model.info, denoisers, meshes.get("denoise", Mesh()))
+    if meshes.get("decode", Mesh()).size > 1:
+        tiled_method(plans["decode"]["vae"].model)
     asked = [plan for stage in plans.values() for plan in stage.values() if plan.options.ignore]
     if model.options.ignore and not asked:
         raise CheckpointError("--ignore keeps layers out of --quantization or --quantize-rest, and neither is given")

@@ -15,14 +15,14 @@ config:
 
 stages:
   encode: {replicas: 1, tp: 1}
-  denoise: {replicas: 1, tp: 1}
+  denoise: {replicas: 1, tp: 1, sp: 1, cfg_parallel: false}
   decode: {replicas: 1, tp: 1}
 
 workers:
   # shared: a pod for each denoiser replica, whose GPUs the encoder and the VAE also use.
   # separate: a pod for each replica of each stage.
   layout: shared
-  # A pod gets these, and on cuda one GPU, for each of its tensor-parallel ranks.
+  # A pod gets these, and on cuda one GPU, for each of its ranks: tp × sp, doubled by cfg_parallel.
   cpusPerRank: 4
   memoryPerRank: 32Gi
   sharedMemory: 2Gi  # /dev/shm, for NCCL and Ray's object store. It counts against the pod's memory

@@ -12,6 +12,7 @@ from ..errors import CheckpointError
 from ..files.lazy import Lazy
 from ..shard import GATHER, WHOLE, Ranks, Split
 from ..stored import StoredModel
+from .tokens import CachePlan, SequencePlan
 
 T = TypeVar("T")
 
@@ -50,6 +51,9 @@ class Architecture:
     adapter_names: ClassVar[Mapping[str, str]] = {}
     # What to tell a user whose adapter does not fit.
     adapter_advice = "Was it trained on another model?"
+    # A denoiser with no plan refuses --sp, or a request's `cache`.
+    sequence: SequencePlan | None = None
+    cache: CachePlan | None = None
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -105,6 +109,10 @@ class Architecture:
         if self.splits is None:
             return WHOLE if out_features % degree else GATHER
         return lookup(self.splits, name) or WHOLE
+
+    def is_prefill(self, arguments: Mapping[str, Any]) -> bool:
+        """Whether a call with these keywords fills a KV cache. Its tokens are not divided, and it skips no block."""
+        return False
 
     def siblings(self, name: str) -> list[str]:
         """The linears that share this one's input, itself included."""

@@ -4,6 +4,7 @@ from ..shard import COLUMN, GATHER, ROW, Split
 from ..stored import StoredModel
 from .base import Architecture
 from .flux_names import ADAPTERS, adopt_flux_names
+from .tokens import CachePlan, SequencePlan
 
 
 class Flux(Architecture):
@@ -25,6 +26,8 @@ class Flux(Architecture):
     adapter_names = ADAPTERS
     modulation = ("*_blocks.*.norm*.linear",)
     timestep_embedder = "time_text_embed"
+    sequence = SequencePlan({"*blocks.*.attn": ("encoder_hidden_states", "hidden_states")})
+    cache = CachePlan(("transformer_blocks", "single_transformer_blocks"), ("encoder_hidden_states", "hidden_states"))
 
     def head_counts(self) -> dict[str, int]:
         return {"attention heads": self.model.config.num_attention_heads}

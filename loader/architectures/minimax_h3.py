@@ -8,6 +8,7 @@ from ..shard import COLUMN, GATHER, ROW, Split
 from ..stored import DENOISER_PREFIXES, StoredModel
 from .base import Architecture
 from .minimax_h3_pruned import PROJECTIONS, prune_if_stored_so
+from .tokens import CachePlan, SequencePlan
 
 CONFIG_NAMES = {
     "token_refiner_num_layers": "num_refiner_layers",
@@ -64,6 +65,8 @@ class MiniMaxH3(Architecture):
     modulation = ("*.adaln_proj.linear",)
     sensitive = (*Architecture.sensitive, "audio_proj_in", "audio_proj_out")
     unused = {"rope.inv_freq": "recomputed"}
+    sequence = SequencePlan({"transformer_blocks.*.attn": ("hidden_states",)})
+    cache = CachePlan(("transformer_blocks",))
 
     @classmethod
     def adopt_config(cls, config: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from ..shard import COLUMN, GATHER, ROW
 from ..stored import StoredModel
 from .base import Architecture
 from .qwen_image_names import adopt_qwen_image_names
+from .tokens import CachePlan, SequencePlan
 
 
 class QwenImage(Architecture):
@@ -23,6 +24,8 @@ class QwenImage(Architecture):
     modulation = ("*_mod.1",)
     timestep_embedder = "time_text_embed"
     sensitive = (*Architecture.sensitive, "img_in", "txt_in")
+    sequence = SequencePlan({"transformer_blocks.*.attn": ("encoder_hidden_states", "hidden_states")})
+    cache = CachePlan(("transformer_blocks",), ("encoder_hidden_states", "hidden_states"))
 
     def head_counts(self) -> dict[str, int]:
         return {"attention heads": self.model.config.num_attention_heads}

@@ -10,6 +10,7 @@ from ..files.lazy import Lazy
 from ..shard import COLUMN, GATHER, ROW, Ranks
 from ..stored import StoredModel
 from .base import Architecture, require_settings
+from .tokens import CachePlan, SequencePlan
 from .wan_names import adopt_wan_names
 
 CONFIG_NAMES = {"in_dim": "in_channels", "out_dim": "out_channels", "num_heads": "num_attention_heads"}
@@ -37,6 +38,8 @@ class Wan(Architecture):
         ("*.attn2.add_[kv]_proj.*", "*.attn2.norm_added_k.*", "condition_embedder.image_embedder.*"),
         "only Wan 2.1's image-to-video models attend to a picture",
     )
+    sequence = SequencePlan({"blocks.*.attn1": ("hidden_states",)})
+    cache = CachePlan(("blocks",))
 
     @classmethod
     def complete_config(cls, config: dict[str, Any], tensors: Mapping[str, Lazy]) -> dict[str, Any]:

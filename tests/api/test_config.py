@@ -90,7 +90,7 @@ def test_a_flag_replaces_one_setting_and_leaves_its_neighbours(load):
         ("load_timeout: 7.200", "load_timeout is '7.200', which could be thousands or a decimal"),
         ("tp: 2\n---\ntp: 4", "line 2: expected a single document"),
         ("stages: 2", "stages is '2'; it should hold `key: value` lines"),
-        ("stages: {decode: {tp: 2}}", "the VAE is not divided"),
+        ("stages: {decode: {sp: 2}}", "sp and cfg_parallel divide the denoiser"),
         ("tls_cert: a.pem", "must be given together"),
         ("format_version: 2\nnew_key: 1", "format version 2; upgrade"),
         ("stages:\n  denoise:\n\ttp: 2", "line 3: indent with spaces or with tabs, not both"),

@@ -1,5 +1,7 @@
 """The ranks of one stage replica, and how they stay in step."""
 
+import json
+import os
 import re
 import secrets
 import traceback
@@ -43,6 +45,20 @@ def find_store(rendezvous: Rendezvous, size: int) -> dist.Store:
     return dist.TCPStore(*rendezvous, size, False, JOIN_TIMEOUT)
 
 
+def show_peer_gpus(store: dist.Store, rank: int, size: int, node: str) -> torch.device:
+    """Let this process see the GPUs of its group's ranks on this node, and return its own. Call it before CUDA starts.
+
+    Ray shows an actor only its own GPU, and NCCL then cannot reach a neighbour's memory.
+    """
+    variable = "HIP_VISIBLE_DEVICES" if torch.version.hip else "CUDA_VISIBLE_DEVICES"
+    own = os.environ[variable]
+    store.set(f"gpu/{rank}", json.dumps([node, own]))
+    places = [json.loads(store.get(f"gpu/{peer}")) for peer in range(size)]
+    visible = [gpu for where, gpu in places if where == node]
+    os.environ[variable] = ",".join(visible)
+    return torch.device("cuda", visible.index(own))
+
+
 class ReplicaGroup:
     """All the ranks of a replica, as one of them sees them: it hands out work, takes votes and passes on faults.
 
@@ -50,12 +66,12 @@ class ReplicaGroup:
     group is never repaired: after any error it is replaced whole.
     """
 
-    def __init__(self, store: dist.Store, rank: int, mesh: Mesh, on_gpu: bool, timeout: float) -> None:
+    def __init__(self, store: dist.Store, rank: int, mesh: Mesh, device: torch.device, timeout: float) -> None:
         self.rank, limit = rank, timedelta(seconds=timeout)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=mesh.size, timeout=FOREVER)
         # The default group only hands out work, for which an idle rank may wait any time.
         self._control = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=limit))
-        self.axes = MeshGroups.create(mesh, "nccl" if on_gpu else "gloo", limit)
+        self.axes = MeshGroups.create(mesh, device, limit)
         self._notes = store.clone()  # its own connection, so that it answers while a collective waits on the other
 
     def share(self, *parts: bytes) -> list[bytes]:

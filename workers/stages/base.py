@@ -17,6 +17,7 @@ from ...loader.fill import fill
 from ...loader.heap import trim_heap
 from ...loader.planning.plan import Plan
 from ...loader.planning.report import LoadReport
+from ...loader.shard import Ranks
 from ...protos.v1.api_pb2 import GenerateRequest, Worker
 from ..accelerate.offload import Offload
 from ..context import RequestContext
@@ -78,6 +79,11 @@ class Stage(ABC):
         torch.cuda.empty_cache()
         raise OutOfMemory(shortage)
 
+    @property
+    def shards(self) -> Ranks:
+        """The ranks that divide this stage's weights."""
+        return self.axes.tp
+
     def describe(self) -> Worker:
         worker = Worker(device=str(self.device), settings=self.settings, slowdowns=self.slowdowns())
         for name, report in self.reports.items():
@@ -130,7 +136,7 @@ class Stage(ABC):
             return self.result(context, state, workflow.needed_later)
 
     def _load(self) -> dict[str, Any]:
-        model, ranks = self.model, self.axes.tp
+        model, ranks = self.model, self.shards
         offload, target = bool(model.options.offload), Target.of(self.device)
         plans = {name: model.plan(name, ranks, target, self.name) for name in model.models(self.name)}
         check_fit({self.name: plans}, self.device, offload, one_rank=True)

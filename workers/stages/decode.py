@@ -1,6 +1,10 @@
+from collections.abc import Mapping
 from typing import Any
 
+from ...loader.planning.plan import Plan
+from ...loader.shard import Ranks
 from ..context import RequestContext
+from ..parallel.tiles import divide_tiles
 from .base import Stage
 
 
@@ -9,9 +13,22 @@ class DecodeStage(Stage):
 
     name = "decode"
 
+    @property
+    def shards(self) -> Ranks:
+        return Ranks()  # its ranks divide the tiles, and each holds the whole VAE
+
+    def transform_models(self, plans: Mapping[str, Plan]) -> None:
+        if self.axes.tp.size > 1:
+            divide_tiles(plans["vae"].model, self.axes.tp)
+
     def prepare(self, context: RequestContext) -> dict[str, Any]:
         self.family.prepare_decode(context)
+        if self.axes.tp.size > 1:
+            context.pipeline.vae.use_tiling = True
         return {}
 
     def result(self, context: RequestContext, state: Any, wanted: set[str]) -> bytes:
-        return self.family.media(state).encode(context.request, self.model.provenance)
+        if self.axes.tp.rank > 0:
+            return b""  # only rank 0's result is fetched
+        tiled = {"tiled": True} if self.axes.tp.size > 1 else {}
+        return self.family.media(state).encode(context.request, self.model.provenance | tiled)

@@ -9,6 +9,8 @@ from ..accelerate.graphs import record_blocks
 from ..accelerate.modulation import ModulationAhead
 from ..context import RequestContext
 from ..families.components import Role
+from ..parallel.guidance import divided_guidance
+from ..parallel.sequence import divide_sequence
 from .base import Stage
 from .blocks import AFTER_STEP, watch_steps
 from .previews import BEFORE_LOOP, Predictor, watch_state
@@ -33,6 +35,8 @@ class DenoiseStage(Stage):
         for name in self.family.named(Role.DENOISER):
             if options.attention == "fp8":
                 self.settings["attention"] = use_fp8_attention(plans[name].model, self.device)
+            if self.axes.sp.size > 1:
+                divide_sequence(plans[name].architecture, self.axes.sp, self.settings.get("attention"))
             if options.compiles(self.device.type):
                 from ..accelerate.compile import CompiledBlocks  # importing Inductor takes seconds
 
@@ -65,6 +69,8 @@ class DenoiseStage(Stage):
         wanted = self.workflows[self.family.workflow(context.request)].needed_later
         predictor = Predictor(context, lambda state: self.result(context, state, wanted))
         self.family.prepare_denoise(context)
+        if self.axes.cfg.size > 1:
+            context.cleanup.enter_context(divided_guidance(context.pipeline, self.axes.cfg))
         for denoiser in self.denoisers:
             context.cleanup.enter_context(denoiser.register_forward_pre_hook(override, prepend=True, with_kwargs=True))
         self._modulate_ahead(context)

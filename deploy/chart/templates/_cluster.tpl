@@ -15,14 +15,14 @@ headGroupSpec:
   {{- include "quadtone.node" (dict "root" . "role" "head" "cpus" (int .Values.head.cpus) "gpus" 0 "memory" $memory) | nindent 2 }}
 workerGroupSpecs:
   {{- range $name := include "quadtone.groups" . | splitList " " }}
-  {{- $stage := get $.Values.stages $name }}{{ $tp := int $stage.tp }}{{ $workers := $.Values.workers }}
+  {{- $stage := get $.Values.stages $name }}{{ $ranks := include "quadtone.ranks" $stage | atoi }}{{ $workers := $.Values.workers }}
   - groupName: {{ $name }}
     replicas: {{ $stage.replicas }}
     minReplicas: {{ $stage.replicas }}
     maxReplicas: {{ $stage.replicas }}
-    {{- $gpus := ternary $tp 0 (eq $.Values.config.device "cuda") }}
-    {{- $memory := mul $tp (include "quadtone.mebibytes" $workers.memoryPerRank) }}
-    {{- include "quadtone.node" (dict "root" $ "role" "worker" "cpus" (mul $tp $workers.cpusPerRank) "gpus" $gpus "memory" $memory) | nindent 4 }}
+    {{- $gpus := ternary $ranks 0 (eq $.Values.config.device "cuda") }}
+    {{- $memory := mul $ranks (include "quadtone.mebibytes" $workers.memoryPerRank) }}
+    {{- include "quadtone.node" (dict "root" $ "role" "worker" "cpus" (mul $ranks $workers.cpusPerRank) "gpus" $gpus "memory" $memory) | nindent 4 }}
   {{- end }}
 {{- end }}
 

@@ -39,6 +39,11 @@ labels:
 {{ mul (regexFind "^[0-9]+" . | atoi) (ternary 1024 1 (hasSuffix "Gi" .)) }}
 {{- end }}
 
+{{/* Of one replica. Takes the stage's values. */}}
+{{- define "quadtone.ranks" -}}
+{{ mul .tp (default 1 .sp) (ternary 2 1 (default false .cfg_parallel)) }}
+{{- end }}
+
 {{/* The stages that have pods of their own. */}}
 {{- define "quadtone.groups" -}}
 {{ ternary "denoise" "encode denoise decode" (eq .Values.workers.layout "shared") }}
@@ -46,12 +51,20 @@ labels:
 
 {{- define "quadtone.config" -}}
 {{- $stages := deepCopy .Values.stages -}}
+{{- range $name := list "encode" "decode" -}}
+  {{- $stage := get $stages $name -}}
+  {{- if ne (int $stage.tp) (include "quadtone.ranks" $stage | atoi) -}}
+    {{- fail (printf "stages.%s takes only tp: sp and cfg_parallel divide the denoiser" $name) -}}
+  {{- end -}}
+{{- end -}}
 {{- if eq .Values.config.device "cuda" -}}
   {{- /* Stated, so that the layout is the one that the pods are sized for. */ -}}
   {{- $shares := dict "encode" 1 "denoise" 1 "decode" 1 -}}
   {{- if eq .Values.workers.layout "shared" -}}
-    {{- if gt (int $stages.encode.tp) (int $stages.denoise.tp) -}}
-      {{- fail "stages.encode.tp is above stages.denoise.tp, so it cannot share those GPUs; set workers.layout=separate" -}}
+    {{- range $name := list "encode" "decode" -}}
+      {{- if gt (int (get $stages $name).tp) (include "quadtone.ranks" $stages.denoise | atoi) -}}
+        {{- fail (printf "stages.%s.tp is above the denoiser's ranks, so it cannot share those GPUs; set workers.layout=separate" $name) -}}
+      {{- end -}}
     {{- end -}}
     {{- $rest := divf (div 4000 (add $stages.encode.replicas $stages.decode.replicas)) 10000 -}}
     {{- $shares = dict "encode" $rest "denoise" 0.6 "decode" $rest -}}
@@ -68,7 +81,7 @@ labels:
     {{- $_ = set $own "tls_key" "/etc/quadtone-tls/tls.key" -}}
   {{- end -}}
 {{- end -}}
-{{- range concat (keys $own) (list "tp" "encoder_tp" "replicas" "ray_address" "token_file" "tls_cert" "tls_key") -}}
+{{- range concat (keys $own) (list "tp" "sp" "cfg_parallel" "encoder_tp" "decoder_tp" "replicas" "ray_address" "token_file" "tls_cert" "tls_key") -}}
   {{- if hasKey $.Values.config . -}}
     {{- fail (printf "config.%s is set by the chart; use its stages, service and secrets values" .) -}}
   {{- end -}}
