@@ -67,6 +67,8 @@ _ROWS = (
            (0, 1000.0), comparable=True),
     Option("flow_shift", Kind.NUMBER, "A fixed shift of the noise schedule, in place of the model's own.", DENOISE,
            (0.01, 1000), comparable=True),
+    Option("cache", Kind.NAME, "Skip steps that change little: sea or first-block, with an optional :THRESHOLD.",
+           DENOISE, comparable=True),
     Option("max_sequence_length", Kind.INTEGER, "Prompt tokens that are read.", ENCODE, comparable=True),
     Option("first_frame", Kind.PICTURE, "A picture to start the video with.", ENCODE, recorded=False),
     Option("last_frame", Kind.PICTURE, "A picture to end the video with.", ENCODE, recorded=False),

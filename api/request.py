@@ -10,6 +10,7 @@ from ..protos.v1.api_pb2 import GenerateRequest
 from .errors import InvalidRequest
 from .model_info import Canvas, ImageInput, ModelInfo
 from .options import MAX_PROMPT_CHARACTERS, MAX_SEED, OPTIONS, PICTURES, STILL_FORMATS, Kind
+from .step_cache import read_cache
 
 MAX_PIXELS = 4096 * 4096
 MAX_VIDEO_PIXELS = 1 << 31  # over all frames: 1080p for the most frames
@@ -33,6 +34,8 @@ def resolve(request: GenerateRequest, model: ModelInfo) -> GenerateRequest:
     _check_numbers(resolved, model)
     _settle_guidance(resolved, request, model)
     _check_geometry(resolved, model)
+    if resolved.HasField("cache"):
+        read_cache(resolved.cache)
     _check_names(resolved, model)
     if has_pictures(request):  # last, because decoding one costs far more than all the other checks
         _settle_pictures(resolved, request, model)

@@ -66,8 +66,10 @@ def save_result(result: "Result", output: Path | None) -> dict[str, Any]:
     """Writes the files, and gives what --json prints of them."""
     paths = result.save(output or f"out.{result.outputs[0].format}")
     for path, one in zip(paths, result.outputs, strict=True):
-        say(f"Wrote {path} (seed {one.seed}, {one.timings['total']:.2f} s)")
-    return {"seed": result.seed, "outputs": list(map(str, paths)), "timings": result.timings}
+        cached = f", {one.cached_steps} steps cached" if one.cached_steps else ""
+        say(f"Wrote {path} (seed {one.seed}, {one.timings['total']:.2f} s{cached})")
+    outputs = list(map(str, paths))
+    return {"seed": result.seed, "outputs": outputs, "timings": result.timings, "cached_steps": result.cached_steps}
 
 
 def _save_preview(path: Path, preview: "Preview") -> None:

@@ -128,7 +128,7 @@ class Collector:
     def result(self) -> Result:
         return Result(
             tuple(
-                Output(body.finish(), head.format, head.seed, dict(head.timings), head.request_id)
+                Output(body.finish(), head.format, head.seed, dict(head.timings), head.request_id, head.cached_steps)
                 for head, body in self._outputs
             )
         )

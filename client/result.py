@@ -35,6 +35,7 @@ class Output:
     seed: int
     timings: dict[str, float]
     request_id: str  # as in the server's log
+    cached_steps: int = 0  # that the request's `cache` skipped
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """The extension chooses the kind of file."""
@@ -66,7 +67,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Result:
-    """`data`, `seed` and `timings` are those of the first output."""
+    """`data`, `seed`, `timings` and `cached_steps` are those of the first output."""
 
     outputs: tuple[Output, ...]
 
@@ -81,6 +82,10 @@ class Result:
     @property
     def timings(self) -> dict[str, float]:
         return self.outputs[0].timings
+
+    @property
+    def cached_steps(self) -> int:
+        return self.outputs[0].cached_steps
 
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
         """Several outputs go to out-0.png, out-1.png and so on."""

@@ -103,6 +103,7 @@ class Generation:
             crc32=checksum(data),
             timings={**task.timings, "total": time.monotonic() - start},
             request_id=self.name,
+            cached_steps=task.cached_steps,
         )
         return Finished(output, data)
 

@@ -40,6 +40,7 @@ class OutputTask:
     upload: GenerateRequest = field(default_factory=GenerateRequest)
     timings: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     workers_lost: int = 0
+    cached_steps: int = 0
     previews: list[asyncio.Task[None]] = field(default_factory=list)
     previewed_step: int = 0
 
@@ -193,6 +194,8 @@ class Router:
                     self._metrics.steps.inc()
                     self._metrics.step_rate.set(1 / max(now - last_step, 1e-6))
                 last_step = now
+                if event.steps:
+                    task.cached_steps = event.cached_steps
                 task.report(Progress(stage=stage, step=event.step, steps=event.steps))
                 if event.prediction_key and event.step > task.previewed_step:  # a second try repeats none
                     preview = self._preview(task, Held(link, event.prediction_key, call), event, task.previews[-1:])

@@ -64,6 +64,12 @@ def _undo_logging_setup():
 
 
 @pytest.fixture(scope="session")
+def family_folder(tiny, tiny_flux):
+    """Gives the folder for a name in support/meshes.py."""
+    return lambda name: tiny_flux if name == "flux" else tiny(name)
+
+
+@pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Gives, by its name in support/families.py, a pipeline folder that diffusers saved and that was then moved."""
     from support.families import save_and_move

@@ -15,6 +15,7 @@ from ..protos.v1.api_pb2 import GenerateRequest
 from .memory import check_fit
 from .model import Model
 from .preflight import preflight
+from .rpc.engine import stop_if_not_finite
 from .stages import load_stage
 
 
@@ -22,6 +23,7 @@ from .stages import load_stage
 class LocalResult:
     data: bytes
     timings: dict[str, float]
+    cached_steps: int = 0
 
 
 class LocalPipeline:
@@ -41,9 +43,14 @@ class LocalPipeline:
         self.stages = {name: load_stage(self.model, name, device) for name in STAGES}
 
     def generate(self, request: GenerateRequest) -> LocalResult:
+        def on_step(step: int, steps: int, finite: bool, prediction: bytes = b"", cached_steps: int = 0) -> None:
+            stop_if_not_finite(step, steps, finite)
+            cached.append(cached_steps)
+
+        cached = [0]
         request, data, timings = resolve(request, self.model.info), b"", {}
         for name, stage in self.stages.items():
             start = time.perf_counter()
-            data = stage.run(request, data)
+            data = stage.run(request, data, on_step)
             timings[name] = time.perf_counter() - start
-        return LocalResult(data, timings)
+        return LocalResult(data, timings, cached[-1])

@@ -16,6 +16,7 @@ from ..loader.files.hub import Pins, Source
 from ..loader.planning.options import LoadOptions
 from ..loader.planning.plan import Plan, make_plan
 from ..loader.shard import Ranks
+from .accelerate.step_cache import cacheable_blocks
 from .families import family_of
 from .families.components import Role
 from .folder import INDEXES, PipelineFolder
@@ -58,6 +59,8 @@ class Model(PipelineFolder):
     @cached_property
     def info(self) -> ModelInfo:
         info = replace(self.family.describe(), loras=tuple(lora.name for lora in self.options.adapters if lora.name))
+        if all(cacheable_blocks(architecture_of(self.skeleton(name))) for name in self.family.named(Role.DENOISER)):
+            info = replace(info, optional=info.optional | {"cache"})
         path = self.folder / SETTINGS_FILE
         if not path.exists():
             return info

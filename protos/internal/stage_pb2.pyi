@@ -19,12 +19,13 @@ class RunRequest(_message.Message):
     def __init__(self, key: _Optional[str] = ..., request: _Optional[bytes] = ..., source_address: _Optional[str] = ..., source_key: _Optional[str] = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ("step", "steps", "done", "failure_kind", "failure", "prediction_key", "slowdowns")
+    __slots__ = ("step", "steps", "done", "failure_kind", "failure", "cached_steps", "prediction_key", "slowdowns")
     STEP_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_KIND_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    CACHED_STEPS_FIELD_NUMBER: _ClassVar[int]
     PREDICTION_KEY_FIELD_NUMBER: _ClassVar[int]
     SLOWDOWNS_FIELD_NUMBER: _ClassVar[int]
     step: int
@@ -32,9 +33,10 @@ class RunResponse(_message.Message):
     done: bool
     failure_kind: str
     failure: str
+    cached_steps: int
     prediction_key: str
     slowdowns: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, step: _Optional[int] = ..., steps: _Optional[int] = ..., done: _Optional[bool] = ..., failure_kind: _Optional[str] = ..., failure: _Optional[str] = ..., prediction_key: _Optional[str] = ..., slowdowns: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, step: _Optional[int] = ..., steps: _Optional[int] = ..., done: _Optional[bool] = ..., failure_kind: _Optional[str] = ..., failure: _Optional[str] = ..., cached_steps: _Optional[int] = ..., prediction_key: _Optional[str] = ..., slowdowns: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class FetchRequest(_message.Message):
     __slots__ = ("key",)

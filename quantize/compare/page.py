@@ -98,6 +98,8 @@ def _quality(summary: dict[str, dict[str, float]]) -> str:
 def _costs(*sides: dict[str, Any]) -> str:
     settings = dict.fromkeys(key for side in sides for key in side["settings"])
     rows = [(key, *(_plain(side["settings"].get(key)) for side in sides)) for key in settings]
+    if "cache" in settings:
+        rows.append(("Steps cached", *(f"{side['cached_steps']:.1f}" for side in sides)))
     rows += [(f"Time to {key}", *(f"{side['seconds'][key]:.3f} s" for side in sides)) for key in sides[0]["seconds"]]
     rows += [(name, *(f"{side[key] / 1e6:,.1f} MB" for side in sides)) for key, name in MEMORY.items() if sides[0][key]]
     return _table(("", "A", "B"), rows)

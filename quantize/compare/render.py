@@ -32,7 +32,7 @@ def render(
     files: Sequence[Path],
     progress: Callable[[int, int], None],
 ) -> dict[str, Any]:
-    """Writes each request's result to its file. Returns the mean time of each stage, and the peak memory."""
+    """Writes each request's result to its file. Returns the mean times and cached steps, and the peak memory."""
     # As text and bytes: the generated message classes cannot be pickled.
     key, messages = (options.model_dump_json(), device), [request.SerializeToString() for request in requests]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _end_with_parent) as pool:
@@ -50,7 +50,8 @@ def render(
             with suppress(BrokenProcessPool, ProcessLookupError):
                 os.kill(starting.result(), signal.SIGKILL)  # or leaving would wait for the request in hand
             raise
-    return {"seconds": {"load": load} | {stage: fmean(one[stage] for one in timings) for stage in STAGES}, **footprint}
+    seconds = {"load": load} | {stage: fmean(one[stage] for one in timings) for stage in STAGES}
+    return {"seconds": seconds, "cached_steps": fmean(one["cached_steps"] for one in timings), **footprint}
 
 
 def peak_host_bytes() -> int:
@@ -89,7 +90,7 @@ def _start(options: str, device: torch.device, message: bytes) -> float:
 def _generate(options: str, device: torch.device, message: bytes, file: Path) -> dict[str, float]:
     result = _pipeline(options, device).generate(GenerateRequest.FromString(message))
     file.write_bytes(result.data)
-    return result.timings
+    return result.timings | {"cached_steps": result.cached_steps}
 
 
 def _footprint(options: str, device: torch.device) -> dict[str, int | None]:

@@ -14,39 +14,34 @@ from support.families import without
 from support.meshes import FAMILIES, counted, denoise, denoise_all, encoded, odd_request, stage_of, worst_error
 
 
-@pytest.fixture
-def folder(tiny, tiny_flux):
-    return lambda name: tiny_flux if name == "flux" else tiny(name)
-
-
 def check(folder, **meshes):
     return preflight(Model(ModelOptions(model=str(folder))), meshes, Target("cpu"))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_every_mesh_gives_one_ranks_latents(folder, rank_pool, name):
-    encoder, alone = (stage_of(folder(name), stage) for stage in ("encode", "denoise"))
+def test_every_mesh_gives_one_ranks_latents(family_folder, rank_pool, name):
+    encoder, alone = (stage_of(family_folder(name), stage) for stage in ("encode", "denoise"))
     info, architecture = encoder.model.info, architecture_of(alone.denoisers[0])
     meshes = [Mesh(sp=2), Mesh(sp=4), Mesh(tp=2, sp=2), Mesh(sp=2, cfg=2)]
     if architecture.sequence is None:
         with pytest.raises(CheckpointError, match="--sp is not supported for this"):
-            check(folder(name), denoise=Mesh(sp=2))
+            check(family_folder(name), denoise=Mesh(sp=2))
         meshes = [Mesh(cfg=2)]
     job = encoded(encoder, odd_request(name, info))
     expected = denoise(alone, job)
     for mesh in meshes:
         if mesh.cfg == 1 or info.classifier_free:
-            first, *others = rank_pool.run(mesh.size, denoise_all, folder(name), mesh, [job])
+            first, *others = rank_pool.run(mesh.size, denoise_all, family_folder(name), mesh, [job])
             assert worst_error(first[0], expected) <= 1e-5, mesh
             assert all(worst_error(other[0], first[0]) == 0 for other in others), mesh
 
 
-def test_each_rank_does_its_share_of_the_work_and_unguided_steps_still_run(folder, rank_pool):
+def test_each_rank_does_its_share_of_the_work_and_unguided_steps_still_run(family_folder, rank_pool):
     def work(group, path, mesh, jobs):
         stage = stage_of(path, "denoise", group, mesh)
         return [counted(denoise, stage, job) for job in jobs]
 
-    encoder = stage_of(path := folder("wan22"), "encode")
+    encoder = stage_of(path := family_folder("wan22"), "encode")
     request = odd_request("wan22", encoder.model.info, max_sequence_length=2)
     unguided = without(request, "negative_prompt") | {"guidance": 1, "guidance_2": 1}
     jobs = [encoded(encoder, one) for one in (request, unguided, request | {"guidance_2": 1})]
@@ -92,9 +87,9 @@ def test_sp_composes_with_quantized_weights_adapters_and_offload(tiny_flux, rank
         ("h3", Mesh(cfg=2), "--cfg-parallel .* this minimax-h3 model runs only one"),
     ],
 )
-def test_degrees_that_cannot_work_are_refused_from_the_headers(folder, name, mesh, message):
+def test_degrees_that_cannot_work_are_refused_from_the_headers(family_folder, name, mesh, message):
     with pytest.raises(CheckpointError, match=message):
-        check(folder(name), denoise=mesh)
+        check(family_folder(name), denoise=mesh)
 
 
 def test_a_model_that_declares_no_plan_is_refused_by_name(tiny_flux, monkeypatch):

@@ -29,8 +29,8 @@ def decode(group, folder, size, request, latents):
 
 
 @pytest.mark.parametrize(("name", "size"), [("flux", 2), ("wan21", 4), ("qwen-image", 2), ("h3", 4)])
-def test_ranks_share_the_tiles_and_give_one_ranks_frames(tiny, tiny_flux, rank_pool, name, size):
-    folder = tiny_flux if name == "flux" else tiny(name)
+def test_ranks_share_the_tiles_and_give_one_ranks_frames(family_folder, rank_pool, name, size):
+    folder = family_folder(name)
     request, inputs = encoded(stage_of(folder, "encode"), FAMILIES[name] | {"width": 64, "height": 32, "steps": 2})
     latents = stage_of(folder, "denoise").run(GenerateRequest.FromString(request), inputs)
     alone, whole = decode(None, folder, 1, request, latents)

@@ -1,9 +1,9 @@
 """Keeps a model in host memory, and brings its blocks to the device as they run."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from itertools import accumulate
 from typing import Any
 
@@ -35,8 +35,12 @@ class Offload:
         blocks = [model.get_submodule(name) for name in block_names(model)] if stream else []
         owners = Counter(id(tensor) for block in blocks for tensor in _tensors(block))
         self.blocks: list[Bundle] = []
+        self._indices: dict[nn.Module, int] = {}
+        self._skippable: set[int] = set()
+        self._undecided: Bundle | None = None
         for block in blocks:
             if own := [tensor for tensor in _tensors(block) if owners[id(tensor)] == 1]:
+                self._indices[block] = len(self.blocks)
                 block.register_forward_pre_hook(partial(self._enter, len(self.blocks)), prepend=True)
                 block.register_forward_hook(partial(self._leave, len(self.blocks)))
                 self.blocks.append(Bundle(own, device, self.copier))
@@ -56,8 +60,35 @@ class Offload:
             for module in self.normed:
                 vars(module).pop("weight", None)
 
+    @contextmanager
+    def skippable(self, blocks: Iterable[nn.Module]) -> Iterator[None]:
+        """Inside, these blocks are fetched by their `forward`, so that a wrapper around it can skip that too.
+
+        They run or are skipped together, and which is not known until the first is called. It is not fetched ahead.
+        """
+        stock = {block: block.forward for block in blocks if block in self._indices}
+        try:
+            for block, forward in stock.items():
+                block.forward = wraps(forward)(partial(self._fetch_and_run, self._indices[block], forward))
+                self._skippable.add(self._indices[block])
+                self._undecided = self._undecided or self.blocks[self._indices[block]]
+            yield
+        finally:
+            self._skippable, self._undecided = set(), None
+            for block, forward in stock.items():
+                block.forward = forward
+
+    def _fetch_and_run(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._fetch(index)
+        return forward(*args, **kwargs)
+
     def _enter(self, index: int, *_: Any) -> None:
-        wanted = self.blocks[index : index + RESIDENT_BLOCKS]
+        if index not in self._skippable:
+            self._fetch(index)
+
+    def _fetch(self, index: int) -> None:
+        ahead = self.blocks[index + 1 : index + RESIDENT_BLOCKS]
+        wanted = [self.blocks[index], *(bundle for bundle in ahead if bundle is not self._undecided)]
         for bundle in self.blocks:
             if bundle not in wanted:
                 bundle.release()  # fetched in vain: the model took another path

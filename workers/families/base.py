@@ -1,5 +1,6 @@
 """What a family must declare, and the defaults that suit most."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -104,6 +105,14 @@ class Family(ABC):
     def embedded_timesteps(self, timesteps: Tensor, dtype: torch.dtype) -> Tensor:
         """The scheduler's timesteps as the transformer's embedder gets them, so that modulation can be done ahead."""
         return timesteps.to(dtype)
+
+    def latent_grid(self, request: GenerateRequest, info: ModelInfo, latents: Tensor) -> Tensor:
+        """The loop's latents as (channels, frames, height, width). Tokens are taken to be in reading order."""
+        if latents.ndim >= 4:
+            return latents.reshape(latents.shape[1], -1, *latents.shape[-2:])
+        pixels = request.width * request.height
+        side = info.size_step if request.frames else math.isqrt(pixels // latents.shape[-2])
+        return latents.reshape(-1, request.height // side, request.width // side, latents.shape[-1]).movedim(-1, 0)
 
     @abstractmethod
     def media(self, state: Any) -> Media:

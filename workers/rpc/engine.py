@@ -9,7 +9,7 @@ from ..errors import NonFinite
 class OnStep(Protocol):
     """Called after each denoising step. It raises to stop the stage."""
 
-    def __call__(self, step: int, steps: int, finite: bool, prediction: bytes = b"", /) -> None:
+    def __call__(self, step: int, steps: int, finite: bool, prediction: bytes = b"", /, cached_steps: int = 0) -> None:
         """The steps done and in all, whether the latents are finite, and a prediction if a preview is due."""
 
 
@@ -21,6 +21,6 @@ class Engine(Protocol):
     def device_memory(self) -> int | None: ...
 
 
-def stop_if_not_finite(step: int, steps: int, finite: bool, prediction: bytes = b"") -> None:
+def stop_if_not_finite(step: int, steps: int, finite: bool, prediction: bytes = b"", cached_steps: int = 0) -> None:
     if not finite:
         raise NonFinite(f"the latents hold NaN or infinity after step {step} of {steps}")

@@ -71,19 +71,19 @@ class Runner:
         key: str,
         request: bytes,
         inputs: bytes,
-        progress: Callable[[int, int, bytes], None],
+        progress: Callable[[int, int, bytes, int], None],
         stop: Callable[[], bool],
     ) -> bytes:
         """One job. Rank 0's first three arguments count for every rank. Calls must not overlap."""
 
-        def on_step(step: int, steps: int, finite: bool, prediction: bytes = b"") -> None:
+        def on_step(step: int, steps: int, finite: bool, prediction: bytes = b"", cached_steps: int = 0) -> None:
             self._last_progress = time.monotonic()
             # Ranks must take the same branch, or one waits for ever in the next collective.
             cancelled, wrong = self.group.any(stop(), not finite) if self.group else (stop(), not finite)
             if cancelled:
                 raise Cancelled
             stop_if_not_finite(step, steps, not wrong)
-            progress(step, steps, prediction)
+            progress(step, steps, prediction, cached_steps)
 
         self._key = key
         try:

@@ -89,10 +89,10 @@ class StageServer(StageServiceServicer):
             if not stop.is_set():  # after that, nothing would let it go
                 self.held[key] = prediction
 
-        def progress(step: int, steps: int, prediction: bytes) -> None:
+        def progress(step: int, steps: int, prediction: bytes, cached_steps: int) -> None:
             if key := f"{request.key}{PREDICTION}{step}" if prediction else "":
                 loop.call_soon_threadsafe(hold, key, prediction)
-            post(RunResponse(step=step, steps=steps, prediction_key=key))
+            post(RunResponse(step=step, steps=steps, prediction_key=key, cached_steps=cached_steps))
 
         def work(inputs: bytes) -> None:
             try:

@@ -11,9 +11,9 @@ from diffusers.modular_pipelines import (
 
 from ...api.options import STAGES
 
-# The name of a function of the loop's state and the step's index. diffusers deep-copies its inputs, which leaves a
+# The names of functions of the loop's state and the step's index. diffusers deep-copies its inputs, which leaves a
 # function alone but would copy a bound method's whole object.
-AFTER_STEP = "quadtone_after_step"
+BEFORE_STEP, AFTER_STEP = "quadtone_before_step", "quadtone_after_step"
 
 
 def split_stages(blocks: Any) -> dict[str, Any]:
@@ -31,22 +31,27 @@ def needed_after(stage: str, stages: dict[str, Any]) -> set[str]:
 
 
 def watch_steps(blocks: Any) -> None:
-    """End each step of every denoising loop with a call of the input `AFTER_STEP`. diffusers has no hook for it."""
+    """Call the inputs `BEFORE_STEP` and `AFTER_STEP` around each step of every loop. diffusers has no hook for it."""
     if isinstance(blocks, LoopSequentialPipelineBlocks):
-        blocks.sub_blocks[AFTER_STEP] = _AfterStep()
+        blocks.sub_blocks.insert(BEFORE_STEP, _Call(BEFORE_STEP), 0)
+        blocks.sub_blocks[AFTER_STEP] = _Call(AFTER_STEP)
         blocks.set_progress_bar_config(disable=True)
         return
     for block in blocks.sub_blocks.values():
         watch_steps(block)
 
 
-class _AfterStep(ModularPipelineBlocks):
-    description = "Reports the step, and stops the loop when asked."
+class _Call(ModularPipelineBlocks):
+    description = "Calls one of the stage's functions, which may stop the loop."
+
+    def __init__(self, function: str) -> None:
+        self.function = function
+        super().__init__()
 
     @property
     def inputs(self) -> list[Any]:
-        return [InputParam(AFTER_STEP, required=True)]
+        return [InputParam(self.function, required=True)]
 
     def __call__(self, components: Any, block_state: Any, i: int, t: Any) -> tuple[Any, Any]:
-        getattr(block_state, AFTER_STEP)(block_state, i)
+        getattr(block_state, self.function)(block_state, i)
         return components, block_state

@@ -1,18 +1,21 @@
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ...api.step_cache import read_cache
 from ...loader.planning.plan import Plan
 from ..accelerate.attention import use_fp8_attention
 from ..accelerate.graphs import record_blocks
 from ..accelerate.modulation import ModulationAhead
+from ..accelerate.step_cache import StepCache
 from ..context import RequestContext
 from ..families.components import Role
 from ..parallel.guidance import divided_guidance
 from ..parallel.sequence import divide_sequence
 from .base import Stage
-from .blocks import AFTER_STEP, watch_steps
+from .blocks import AFTER_STEP, BEFORE_STEP, watch_steps
 from .previews import BEFORE_LOOP, Predictor, watch_state
 
 if TYPE_CHECKING:
@@ -32,6 +35,7 @@ class DenoiseStage(Stage):
     def transform_models(self, plans: Mapping[str, Plan]) -> None:
         options = self.model.options
         self.compiled = {}
+        self.architectures = [plans[name].architecture for name in self.family.named(Role.DENOISER) if name in plans]
         for name in self.family.named(Role.DENOISER):
             if options.attention == "fp8":
                 self.settings["attention"] = use_fp8_attention(plans[name].model, self.device)
@@ -61,10 +65,19 @@ class DenoiseStage(Stage):
         def override(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
             return args, kwargs | self.family.denoiser_overrides(context)
 
+        def before_step(block_state: Any, index: int) -> None:
+            if cache:
+                scheduler, steps = context.pipeline.scheduler, len(block_state.timesteps)
+                # From a picture, the loop runs only the end of the scheduler's steps.
+                sigma = float(scheduler.sigmas[len(scheduler.timesteps) - steps + index])
+                grid = partial(self.family.latent_grid, context.request, self.model.info, block_state.latents)
+                cache.begin_step(index, steps, sigma, grid)
+
         def after_step(block_state: Any, index: int) -> None:
             latents, steps = block_state.latents, len(block_state.timesteps)
             prediction = predictor.after_step(latents, index + 1, steps)
-            context.on_step(index + 1, steps, bool(latents.isfinite().all()), *filter(None, [prediction]))
+            on_step = partial(context.on_step, cached_steps=cache.end_step()) if cache else context.on_step
+            on_step(index + 1, steps, bool(latents.isfinite().all()), *filter(None, [prediction]))
 
         wanted = self.workflows[self.family.workflow(context.request)].needed_later
         predictor = Predictor(context, lambda state: self.result(context, state, wanted))
@@ -74,7 +87,15 @@ class DenoiseStage(Stage):
         for denoiser in self.denoisers:
             context.cleanup.enter_context(denoiser.register_forward_pre_hook(override, prepend=True, with_kwargs=True))
         self._modulate_ahead(context)
-        return {"generator": context.generator(), AFTER_STEP: after_step, BEFORE_LOOP: predictor.hook()}
+        cache = self._step_cache(context) if context.request.cache else None
+        hooks = {BEFORE_STEP: before_step, AFTER_STEP: after_step, BEFORE_LOOP: predictor.hook()}
+        return {"generator": context.generator(), **hooks}
+
+    def _step_cache(self, context: RequestContext) -> StepCache:
+        cache = StepCache(read_cache(context.request.cache), self.axes, self.offloads, context.cleanup)
+        for architecture in self.architectures:
+            cache.attach(architecture)
+        return cache
 
     def _modulate_ahead(self, context: RequestContext) -> None:
         def coming(dtype: torch.dtype) -> Sequence[torch.Tensor]:
