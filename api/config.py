@@ -123,6 +123,8 @@ class Config(ModelOptions):
         for name, stage in self.stages.items():
             if name != "denoise" and stage.mesh != Mesh(stage.tp):
                 raise ValueError(f"stages.{name} takes only tp: sp and cfg_parallel divide the denoiser")
+        if self.cuda_graphs and self.stages.denoise.sp > 1:
+            raise ValueError("--cuda-graphs cannot be used with --sp: a graph would replay another request's exchange")
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("--tls-cert and --tls-key must be given together")
         if self.port == self.metrics_port:

@@ -47,7 +47,9 @@ def check_model(config: Config) -> ModelInfo:
         for stages in lay_out(config.stages, gpus).sharing():
             check_fit(_copies(plans, stages), default_device(), bool(options.offload), size)
     if not joining and (options.offload or not gpus):  # then this machine's memory holds every replica
-        every = [name for name, stage in config.stages.items() for _ in range(stage.replicas)]
+        # Only TP ranks divide weights. Every other rank, and each of the decoder's, holds a copy.
+        copies = {name: mesh.size if name == "decode" else mesh.size // mesh.tp for name, mesh in config.meshes.items()}
+        every = [name for name, stage in config.stages.items() for _ in range(stage.replicas * copies[name])]
         check_fit(_copies(plans, every), torch.device("cpu"))
     return replace(model.info, pins=model.pin())
 

@@ -90,6 +90,7 @@ def test_a_flag_replaces_one_setting_and_leaves_its_neighbours(load):
         ("load_timeout: 7.200", "load_timeout is '7.200', which could be thousands or a decimal"),
         ("tp: 2\n---\ntp: 4", "line 2: expected a single document"),
         ("stages: 2", "stages is '2'; it should hold `key: value` lines"),
+        ("{sp: 2, cuda_graphs: true}", "cannot be used with --sp"),
         ("stages: {decode: {sp: 2}}", "sp and cfg_parallel divide the denoiser"),
         ("tls_cert: a.pem", "must be given together"),
         ("format_version: 2\nnew_key: 1", "format version 2; upgrade"),

@@ -3,6 +3,7 @@
 import functools
 from datetime import timedelta
 
+import pytest
 from torch.utils.flop_counter import FlopCounterMode
 
 from quadtone.api.mesh import Mesh
@@ -19,6 +20,11 @@ from support.families import BASE, REQUESTS
 from support.stages import CPU
 
 FAMILIES = {"flux": BASE | {"max_sequence_length": 13}} | REQUESTS
+# For `parametrize`. The first families are enough to catch most faults.
+EVERY_FAMILY = [
+    pytest.param(name, marks=() if name in ("flux", "wan22", "qwen-image", "h3") else pytest.mark.slow)
+    for name in FAMILIES
+]
 
 
 @functools.cache
@@ -38,6 +44,8 @@ def odd_request(name, info, **changes):
     request = FAMILIES[name] | {"width": 5 * info.size_step, "height": 3 * info.size_step}
     if "frames" in request and info.frames[0] == 1:
         request["frames"] = info.frames[2]
+    if "max_sequence_length" in info.fields:
+        request["max_sequence_length"] = 13
     return request | changes
 
 

@@ -11,14 +11,24 @@ from quadtone.loader.errors import CheckpointError
 from quadtone.workers.model import Model
 from quadtone.workers.preflight import preflight
 from support.families import without
-from support.meshes import FAMILIES, counted, denoise, denoise_all, encoded, odd_request, stage_of, worst_error
+from support.meshes import (
+    EVERY_FAMILY,
+    FAMILIES,
+    counted,
+    denoise,
+    denoise_all,
+    encoded,
+    odd_request,
+    stage_of,
+    worst_error,
+)
 
 
 def check(folder, **meshes):
     return preflight(Model(ModelOptions(model=str(folder))), meshes, Target("cpu"))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_every_mesh_gives_one_ranks_latents(family_folder, rank_pool, name):
     encoder, alone = (stage_of(family_folder(name), stage) for stage in ("encode", "denoise"))
     info, architecture = encoder.model.info, architecture_of(alone.denoisers[0])

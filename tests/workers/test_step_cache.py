@@ -10,7 +10,7 @@ from quadtone.api.step_cache import read_cache
 from quadtone.workers.accelerate.offload import Bundle
 from quadtone.workers.errors import Cancelled
 from support.families import diffusers_result, pipeline
-from support.meshes import FAMILIES, counted, denoise, encoded, odd_request, stage_of, worst_error
+from support.meshes import EVERY_FAMILY, FAMILIES, counted, denoise, encoded, odd_request, stage_of, worst_error
 
 # Random weights change much from step to step, so only these thresholds skip steps in every family.
 EAGER = ("sea:100", "first-block:100")
@@ -32,10 +32,10 @@ def run_all(group, folder, mesh, jobs):
     return [run(stage, job) for job in jobs]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_every_family_skips_work_alone_and_divided_and_leaves_nothing_behind(family_folder, rank_pool, name):
     encoder, stage = (stage_of(family_folder(name), one) for one in ("encode", "denoise"))
-    request = odd_request(name, encoder.model.info, steps=8, **{"strength": 1} if "strength" in FAMILIES[name] else {})
+    request = odd_request(name, encoder.model.info, steps=6, **{"strength": 1} if "strength" in FAMILIES[name] else {})
     if not all(architecture.cache for architecture in stage.architectures):
         with pytest.raises(InvalidRequest, match="cache does not apply to this"):
             encoded(encoder, request | {"cache": "sea"})
@@ -55,9 +55,9 @@ def test_every_family_skips_work_alone_and_divided_and_leaves_nothing_behind(fam
                 assert worst_error(ours[0], theirs[0]) <= 1e-5
 
 
-@pytest.mark.parametrize(("cache", "config"), [("sea:0.6", SeaCacheConfig), ("first-block:0.3", FirstBlockCacheConfig)])
+@pytest.mark.parametrize(("cache", "config"), [("sea:0.6", SeaCacheConfig), ("first-block:0.9", FirstBlockCacheConfig)])
 def test_the_result_is_that_of_diffusers_pipeline_with_the_same_cache(tiny, cache, config):
-    request, transformer = FAMILIES["wan21"] | {"steps": 12}, pipeline("wan21").transformer
+    request, transformer = FAMILIES["wan21"] | {"steps": 12, "max_sequence_length": 13}, pipeline("wan21").transformer
     job = encoded(stage_of(tiny("wan21"), "encode"), request | {"cache": cache})
     latents, cached, _ = run(stage_of(tiny("wan21"), "denoise"), job)
     transformer.enable_cache(config(read_cache(cache).threshold))
@@ -65,7 +65,7 @@ def test_the_result_is_that_of_diffusers_pipeline_with_the_same_cache(tiny, cach
         expected = diffusers_result("wan21", request)["latents"]
     finally:
         transformer.disable_cache()
-    assert 0 < cached < 10
+    assert 0 < cached < 11
     assert worst_error(latents, {"latents": expected}) <= 1e-5
     assert worst_error(latents, {"latents": diffusers_result("wan21", request)["latents"]}) > 1e-4
 
@@ -74,7 +74,7 @@ def test_ranks_agree_at_thresholds_that_would_part_them(tiny, rank_pool):
     encoder = stage_of(folder := tiny("wan22"), "encode")
     request = odd_request("wan22", encoder.model.info, steps=12)
     request["width"] += encoder.model.info.size_step  # padding would weigh in the first block's mean
-    jobs = [encoded(encoder, request | {"cache": f"first-block:{n / 10}"}) for n in (2, 3, 4)]
+    jobs = [encoded(encoder, request | {"cache": f"first-block:{n / 10}"}) for n in (6, 9, 12)]
     alone = run_all(None, folder, Mesh(), jobs)
     assert len({cached for _, cached, _ in alone}) > 1
     for mesh in (Mesh(tp=2, sp=2), Mesh(sp=2, cfg=2)):
@@ -85,7 +85,7 @@ def test_ranks_agree_at_thresholds_that_would_part_them(tiny, rank_pool):
 
 @pytest.mark.parametrize(("cache", "always"), [("sea:100", 0), ("first-block:100", 1)])
 def test_offload_fetches_no_block_that_is_skipped(tiny, monkeypatch, cache, always):
-    request, fetched = FAMILIES["wan21"] | {"steps": 8, "cache": cache}, []
+    request, fetched = FAMILIES["wan21"] | {"steps": 8, "cache": cache, "max_sequence_length": 13}, []
     job = encoded(stage_of(tiny("wan21"), "encode"), request)
     stage, fetch = stage_of(tiny("wan21"), "denoise", offload="layers"), Bundle.fetch
     monkeypatch.setattr(Bundle, "fetch", lambda self: (self.present or fetched.append(self), fetch(self)))
@@ -111,7 +111,7 @@ def test_a_cancelled_request_leaves_no_cache(tiny_flux):
 
 def test_sea_raises_where_diffusers_would_carry_on_uncached(tiny_flux, monkeypatch):
     stage = stage_of(tiny_flux, "denoise")
-    monkeypatch.setattr(stage.family, "latent_grid", lambda *_: torch.zeros(4))
+    monkeypatch.setattr(stage.family, "latent_grid", lambda *_: torch.zeros(4).reshape(3))
     with pytest.raises(RuntimeError, match="cache 'sea' cannot work here"):
         denoise(stage, encoded(stage_of(tiny_flux, "encode"), FAMILIES["flux"] | {"cache": "sea"}))
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ...loader.architectures.base import Architecture
+from ..replace import replaced
 
 ROWS = 16  # as many as the few-row kernels take, so that a step's values do not depend on how many are computed
 
@@ -53,8 +54,8 @@ class ModulationAhead:
         with ExitStack() as stack:
             stack.enter_context(self.embedder.register_forward_hook(self._find_step))
             for block, layers in self.layers.items():
-                hook = self.model.get_submodule(block).register_forward_pre_hook(partial(self._hand_out, layers))
-                stack.enter_context(hook)
+                module = self.model.get_submodule(block)
+                stack.enter_context(replaced(module, "forward", partial(self._run, layers, module.forward)))
                 for name, layer in layers.items():
                     self.model.set_submodule(name, self.stand_ins[name])
                     stack.callback(self.model.set_submodule, name, layer)
@@ -72,10 +73,11 @@ class ModulationAhead:
         self.embeddings = torch.stack([embedding, *later][: max(1, ROWS // len(embedding))])
         self.results, self.step = {}, 0
 
-    def _hand_out(self, layers: dict[str, nn.Module], *_: Any) -> None:
-        """Just before a block runs, because only then does an offloaded one have its weights."""
+    def _run(self, layers: dict[str, nn.Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """As a block's `forward`: only then does an offloaded one have its weights, and a cached step skips it."""
         assert self.embeddings is not None
         for name, layer in layers.items():
             if name not in self.results:
                 self.results[name] = layer(nn.functional.silu(self.embeddings))
             self.stand_ins[name].result = self.results[name][self.step].detach()
+        return forward(*args, **kwargs)

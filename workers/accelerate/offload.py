@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial, wraps
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from ..replace import replaced
 
 RESIDENT_BLOCKS = 2  # the one that runs, and the one that is on its way
 ALIGNMENT = 256  # bytes; GPU kernels ask for up to this
@@ -36,8 +38,7 @@ class Offload:
         owners = Counter(id(tensor) for block in blocks for tensor in _tensors(block))
         self.blocks: list[Bundle] = []
         self._indices: dict[nn.Module, int] = {}
-        self._skippable: set[int] = set()
-        self._undecided: Bundle | None = None
+        self._skippable: list[int] = []
         for block in blocks:
             if own := [tensor for tensor in _tensors(block) if owners[id(tensor)] == 1]:
                 self._indices[block] = len(self.blocks)
@@ -66,17 +67,13 @@ class Offload:
 
         They run or are skipped together, and which is not known until the first is called. It is not fetched ahead.
         """
-        stock = {block: block.forward for block in blocks if block in self._indices}
-        try:
-            for block, forward in stock.items():
-                block.forward = wraps(forward)(partial(self._fetch_and_run, self._indices[block], forward))
-                self._skippable.add(self._indices[block])
-                self._undecided = self._undecided or self.blocks[self._indices[block]]
+        own = {self._indices[block]: block for block in blocks if block in self._indices}
+        with ExitStack() as changes:
+            changes.callback(self._skippable.clear)
+            for index, block in own.items():
+                changes.enter_context(replaced(block, "forward", partial(self._fetch_and_run, index, block.forward)))
+                self._skippable.append(index)
             yield
-        finally:
-            self._skippable, self._undecided = set(), None
-            for block, forward in stock.items():
-                block.forward = forward
 
     def _fetch_and_run(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._fetch(index)
@@ -87,8 +84,8 @@ class Offload:
             self._fetch(index)
 
     def _fetch(self, index: int) -> None:
-        ahead = self.blocks[index + 1 : index + RESIDENT_BLOCKS]
-        wanted = [self.blocks[index], *(bundle for bundle in ahead if bundle is not self._undecided)]
+        ahead = range(index + 1, min(index + RESIDENT_BLOCKS, len(self.blocks)))
+        wanted = [self.blocks[index], *(self.blocks[i] for i in ahead if i not in self._skippable[:1])]
         for bundle in self.blocks:
             if bundle not in wanted:
                 bundle.release()  # fetched in vain: the model took another path

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...loader.errors import CheckpointError
 from ...loader.shard import Ranks
+from ..replace import replaced
 
 # Methods of diffusers' VAEs that decode every tile and then blend them, and the methods that they blend with.
 TILED = ("tiled_decode", "_decode_clip")
@@ -34,12 +35,12 @@ def divide_tiles(vae: Any, ranks: Ranks) -> None:
     def divided(*args: Any, **kwargs: Any) -> Any:
         own = _OwnTiles(vae.decoder.forward, ranks)
         with ExitStack() as changes, suppress(_AllTilesSeen):
-            changes.enter_context(_replaced(vae.decoder, "forward", own))
+            changes.enter_context(replaced(vae.decoder, "forward", own))
             for blend in BLENDS:
-                changes.enter_context(_replaced(vae, blend, _stop))
+                changes.enter_context(replaced(vae, blend, _stop))
             stock(*args, **kwargs)
         pieces = own.share()
-        with _replaced(vae.decoder, "forward", lambda *_, **__: next(pieces)):
+        with replaced(vae.decoder, "forward", lambda *_, **__: next(pieces)):
             return stock(*args, **kwargs)
 
     setattr(vae, name, divided)
@@ -88,16 +89,3 @@ class _OwnTiles:
                 piece = torch.empty([size for size in shape if size], dtype=DTYPES[dtype], device=self.device)
             dist.broadcast(piece, group=self.ranks.group, group_src=self.owners[call])
             yield piece
-
-
-@contextmanager
-def _replaced(target: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    before = vars(target).get(name)
-    setattr(target, name, method)
-    try:
-        yield
-    finally:
-        if before is None:
-            delattr(target, name)
-        else:
-            setattr(target, name, before)
