@@ -5,14 +5,14 @@ import re
 from typing import NamedTuple, Self
 
 NAMED = re.compile(r"(?:([\w.-]+)=)?(.*)", re.DOTALL)
-SUFFIX = re.compile(r"(.+):(?:(high|low|both)|([-+]?(?:\d{1,6}\.?\d*|\.\d+)))", re.DOTALL)
+SUFFIX = re.compile(r"(.+):(?:(high|low|both|transformer(?:_2|_ref)?)|([-+]?(?:\d{1,6}\.?\d*|\.\d+)))", re.DOTALL)
 
 
 class LoraOption(NamedTuple):
     name: str | None  # None: it applies to every request
     source: str
     weight: float = 1.0  # a request's own weight multiplies it
-    expert: str | None = None  # high, low or both, for a model with two. None: as the file says
+    expert: str | None = None  # which of a model's two transformers takes it. None: as the file says
 
     @classmethod
     def parse(cls, text: str) -> Self:

@@ -13,18 +13,21 @@ from ..api.request import lora_weights
 from ..loader.errors import CheckpointError, listing
 from ..loader.files.hub import Source
 from ..loader.lora.changes import Change
-from ..loader.lora.file import read_changes
+from ..loader.lora.file import open_adapter, read_changes
 from ..loader.lora.layers import AdaptedModel
 from ..loader.lora.load import load_adapter
 from ..loader.lora.match import Matched, match_changes
 from ..loader.planning.plan import Plan
 from ..loader.planning.report import by_reason
 from ..protos.v1.api_pb2 import GenerateRequest
+from .families.components import Role
 from .model import Model
 
 log = logging.getLogger(__name__)
 
-EXPERTS = {"high": ("transformer",), "low": ("transformer_2",), "both": ("transformer", "transformer_2")}
+Changes = dict[str, list[Change]]  # by component
+
+EXPERTS = {"high": "transformer", "low": "transformer_2"}
 # Wan2.2's LoRAs come as two files with equal keys, one for each expert. Only their names tell them apart.
 EXPERT, BARE_EXPERT = re.compile(r"(high|low)[ _-]?noise"), re.compile(r"(?<![a-z])(high|low)(?![a-z])")
 
@@ -50,8 +53,8 @@ class Adapters:
     def __init__(self, model: Model, plans: Mapping[str, Plan], device: torch.device) -> None:
         """`plans` has this stage's components, already filled."""
         self.model, self.plans, self.device = model, plans, device
-        fixed_shape = model.options.compiles(device.type) and "transformer" in plans  # no other stage is compiled
-        self.components = {name: AdaptedModel(plan, device, fixed_shape) for name, plan in plans.items()}
+        compiled = model.family.named(Role.DENOISER) if model.options.compiles(device.type) else []
+        self.components = {name: AdaptedModel(plan, device, name in compiled) for name, plan in plans.items()}
         self.options: dict[str, LoraOption] = {}
         self.unused: dict[str, set[str]] = {}
         self.selected: dict[str, float] | None = None
@@ -96,46 +99,45 @@ class Adapters:
 
 def match_adapter(model: Model, option: LoraOption, plans: Mapping[str, Plan]) -> dict[str, Matched]:
     """What one adapter changes in each component of `plans`."""
-    checkpoint = Source.parse(option.source, pins=model.pins).open()
-    if checkpoint.fetch and len(checkpoint.files) == 1:
-        checkpoint.fetch()  # it is small, and its alphas would take a request each
-    changes: dict[str, list[Change]] = defaultdict(list)
+    checkpoint = open_adapter(Source.parse(option.source, pins=model.pins))
+    changes: Changes = defaultdict(list)
     for change in read_changes(checkpoint):
         wanted = change.module.components
         changes[next((name for name in wanted if name in model.sources), wanted[-1])].append(change)
-    if "transformer_2" in model.sources:
-        changes = _among_experts(changes, option.expert, next(iter(checkpoint.files)))
+    if len(denoisers := model.family.named(Role.DENOISER)) > 1:
+        changes = _among_denoisers(changes, denoisers, option.expert, next(iter(checkpoint.files)))
     elif option.expert:
-        raise CheckpointError(f":{option.expert} chooses among two experts, and this model has one transformer")
+        raise CheckpointError(f":{option.expert} chooses between two, and this model has one transformer")
     for name in changes.keys() - model.sources.keys():
         raise CheckpointError(f"this model has no {name}, for {listing(change.key for change in changes[name])}")
     return {name: match_changes(changes.get(name, ()), plan) for name, plan in plans.items()}
 
 
-def _among_experts(changes: dict[str, list[Change]], expert: str | None, file_name: str) -> dict[str, list[Change]]:
-    """The user's word decides, then the file's name, then its keys."""
-    given = [name for name in EXPERTS["both"] if name in changes]
-    if expert and len(given) != 1:
+def _among_denoisers(changes: Changes, denoisers: list[str], word: str | None, file_name: str) -> Changes:
+    """The user's word decides, then for Wan2.2 the file's name, then its keys."""
+    given = [name for name in denoisers if name in changes]
+    if word and len(given) != 1:
         held = "layers of both experts" if given else "no layer of a transformer"
-        raise CheckpointError(f":{expert} is for a file with one expert's layers, and this one has {held}")
-    if not expert and given != ["transformer"]:
+        raise CheckpointError(f":{word} is for a file with one transformer's layers, and this one has {held}")
+    if not word and given != ["transformer"]:
         return changes
-    own = changes.pop(given[0])
-    expert = expert or _expert_named(file_name, any(change.module.by_diffusers for change in own))
-    return changes | dict.fromkeys(EXPERTS[expert], own)
-
-
-def _expert_named(file_name: str, keys_name_the_first: bool) -> str:
-    # A bare word may be part of the adapter's subject, as in low_poly_high_noise.
-    named = set(EXPERT.findall(file_name.lower()) or BARE_EXPERT.findall(file_name.lower()))
-    if not named and keys_name_the_first:
-        return "high"
-    if len(named) != 1:
+    own, experts = changes.pop(given[0]), "transformer_2" in denoisers
+    choices = {word: [name] for word, name in EXPERTS.items() if experts} | {name: [name] for name in denoisers}
+    choices["both"] = denoisers
+    words = {word} if word else _experts_named(file_name) if experts else set()
+    if not words and any(change.module.by_diffusers for change in own):
+        words = {"transformer"}
+    if len(words) != 1 or not words <= choices.keys():
+        fault = f"neither is :{word}" if word else f"the name {file_name} does not say which this is for"
         raise CheckpointError(
-            f"the model has two experts, and the name {file_name} does not say which this is for. "
-            "Add :high, :low or :both after it"
+            f"the model has two transformers, and {fault}. Put one of :{', :'.join(choices)} after it"
         )
-    return named.pop()
+    return changes | dict.fromkeys(choices[words.pop()], own)
+
+
+def _experts_named(file_name: str) -> set[str]:
+    # A bare word may be part of the adapter's subject, as in low_poly_high_noise.
+    return set(EXPERT.findall(file_name.lower()) or BARE_EXPERT.findall(file_name.lower()))
 
 
 @contextmanager

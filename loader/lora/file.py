@@ -1,14 +1,17 @@
 """Reads an adapter's file into changes. Every tensor of the file is accounted for."""
 
 import math
+import posixpath
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ..errors import CheckpointError, listing
 from ..files.checkpoint import Checkpoint
+from ..files.hub import Source
 from ..files.lazy import FLOATS, Lazy
 from .changes import Change, Difference, Hadamard, Kronecker, LowRank, Magnitude
 from .keys import Module, parse_key
@@ -20,6 +23,16 @@ Parts = dict[str, Lazy]  # one module's tensors, by role
 DIFFERENCES = {"diff": ("weight", ""), "diff_b": ("bias",), "diff_m": ("modulation",)}
 REPLACEMENTS = {"set_weight": ("weight", ""), "weight": ("weight",), "bias": ("bias",), "scale": ("scale",)}
 PLAIN_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def open_adapter(source: Source) -> Checkpoint:
+    """From the hub it is downloaded at once: it is small, and its alphas would take a request each."""
+    checkpoint = source.open()
+    if checkpoint.fetch and len(checkpoint.files) == 1:
+        checkpoint.fetch()
+        if not checkpoint.folder:  # one of several files, whose download leaves out any config beside it
+            replace(source, path=posixpath.dirname(source.path)).fetch(weights=False)
+    return checkpoint
 
 
 def read_changes(checkpoint: Checkpoint) -> list[Change]:

@@ -5,18 +5,19 @@ from dataclasses import dataclass
 
 from ..errors import CheckpointError
 
+TRANSFORMER = ("transformer", "transformer_ref")  # MiniMax-H3 may be served with only the one for references
 # diffusers puts the component's own name first.
 COMPONENTS = re.compile(r"(transformer(?:_2|_ref)?|text_encoder(?:_[23])?|connectors)\.")
 # Other prefixes, each with the components that it may mean. The first of them that the pipeline has is the one.
 PREFIXES = {
     # kohya and LyCORIS, which also turn every dot of the name into an underscore
-    r"lora_unet__?|lora_transformer_|lycoris_": ("transformer",),
+    r"lora_unet__?|lora_transformer_|lycoris_": TRANSFORMER,
     r"lora_te1?_": ("text_encoder",),
     r"lora_te2_": ("text_encoder_2",),
     r"lora_te3_": ("text_encoder_3", "text_encoder_2"),  # T5, numbered as in Stable Diffusion 3
     # ComfyUI. LTX-2's authors keep its text connectors partly inside the transformer
     r"text_embedding_projection\.|diffusion_model\.(?=\w+_embeddings_connector\.)": ("connectors",),
-    r"(model\.)?diffusion_model\.|unet\.": ("transformer",),
+    r"(model\.)?diffusion_model\.|unet\.": TRANSFORMER,
     r"text_encoders\.t5xxl\.transformer\.": ("text_encoder_3", "text_encoder_2", "text_encoder"),
     r"text_encoders\.clip_g\.transformer\.": ("text_encoder_2",),
     r"text_encoders\.(\w+\.)?transformer\.": ("text_encoder",),
@@ -72,8 +73,8 @@ def parse_key(key: str) -> tuple[Module, str] | None:
 
 def _module(name: str) -> Module:
     if found := COMPONENTS.match(name):
-        return Module((found[1],), name[found.end() :], True)
+        return Module(TRANSFORMER if found[1] == "transformer" else (found[1],), name[found.end() :], True)
     for prefix, components in PREFIXES.items():
         if found := re.match(prefix, name):
             return Module(components, name[found.end() :], False)
-    return Module(("transformer",), name, False)
+    return Module(TRANSFORMER, name, False)

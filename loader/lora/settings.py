@@ -29,7 +29,7 @@ class Settings:
     @classmethod
     def read(cls, checkpoint: Checkpoint, has_alphas: bool) -> Self:
         """Layers with alphas of their own have had the header's alpha folded into them."""
-        config = checkpoint.header_json("lora_adapter_metadata") or _config_beside(checkpoint)
+        config = checkpoint.header_json("lora_adapter_metadata") or _config_beside(checkpoint, has_alphas)
         for key, value in config.items():
             _check(key.rpartition(".")[2], value)
         return cls(config if config or has_alphas else _header_alpha(checkpoint.metadata))
@@ -56,15 +56,21 @@ class Settings:
         return next((value for value in values if value is not None), None)
 
 
-def _config_beside(checkpoint: Checkpoint) -> dict[str, Any]:
-    config = checkpoint.path.with_name(PEFT_CONFIG)
-    if checkpoint.folder or not config.exists():
+def _config_beside(checkpoint: Checkpoint, has_alphas: bool) -> dict[str, Any]:
+    path = checkpoint.path.with_name(PEFT_CONFIG)
+    if checkpoint.folder or not path.exists():
         return checkpoint.side_file(PEFT_CONFIG)
+    config = read_json(path)
     if checkpoint.path.name == PEFT_WEIGHTS:
-        return read_json(config)
-    if config.with_name(PEFT_WEIGHTS).exists():
-        return {}
-    raise CheckpointError(f"the {PEFT_CONFIG} beside it may describe any file there; put the two in their own folder")
+        return config
+    # Among several files, it may describe any. That matters only if it would give this one a scale.
+    scales = config.get("lora_alpha") != config.get("r") or config.get("alpha_pattern") or config.get("use_rslora")
+    if scales and not has_alphas and not path.with_name(PEFT_WEIGHTS).exists():
+        raise CheckpointError(
+            f"the {PEFT_CONFIG} beside it may describe any file there. Give this one a folder of its own, with that "
+            "config if it belongs to it"
+        )
+    return {}
 
 
 def _header_alpha(metadata: dict[str, str]) -> dict[str, float]:

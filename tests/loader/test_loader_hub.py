@@ -27,7 +27,7 @@ from quadtone.loader.fill import fill
 from quadtone.loader.shard import Ranks
 from quadtone.workers.model import Model
 from quadtone.workers.preflight import preflight
-from support.adapters import factors, saved
+from support.adapters import changes, factors, saved
 from support.flux import transformer_inputs
 from support.gguf_files import write_gguf
 from support.hub import Hub
@@ -270,3 +270,15 @@ def test_a_replacement_loads_the_commits_of_the_start(hub, tiny_flux, tmp_path_f
     assert stored(Model(config.model_options(), pins=pins)) == before
     hub.stop()
     assert stored(Model(config.model_options(), pins=pins)) == before
+
+
+def test_an_adapter_among_several_files_takes_its_config(hub, tiny_flux, tmp_path):
+    hub.repos["acme/ink"] = folder = tmp_path / "ink"
+    folder.mkdir()
+    (folder / "adapter_config.json").write_text('{"lora_alpha": 6}')
+    tensors, deltas = factors({"x_embedder": (128, 16)})
+    for name in ("adapter_model", "earlier"):
+        saved(folder / f"{name}.safetensors", tensors)
+    actual = changes(tiny_flux, "acme/ink/adapter_model.safetensors")
+    torch.testing.assert_close(actual, {"transformer.x_embedder": 3 * deltas["x_embedder"]})
+    assert not [name for name in hub.downloads if "earlier" in name]

@@ -100,8 +100,8 @@ def saved(path, tensors, metadata=None):
 
 
 @functools.cache
-def planned(folder):
-    model = Model(ModelOptions(model=str(folder)))
+def planned(folder, components=()):
+    model = Model(ModelOptions(model=str(folder), component=dict(components)))
     return model, {name: plan for stage in preflight(model, {}, TARGET).values() for name, plan in stage.items()}
 
 
@@ -119,9 +119,9 @@ def dequantized(options):
     return state
 
 
-def changes(folder, source):
+def changes(folder, source, components=()):
     """What an adapter adds, by component and by layer, bias or other tensor. It must have no magnitudes."""
-    (model, plans), result = planned(folder), {}
+    (model, plans), result = planned(folder, components), {}
     for component, matched in match_adapter(model, LoraOption.parse(str(source)), plans).items():
         adapter = load_adapter(matched, plans[component], CPU)
         found = dict(adapter.differences)
