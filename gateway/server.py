@@ -26,6 +26,8 @@ from .topology import Readiness, Topology
 
 log = logging.getLogger(__name__)
 
+# With a fixed window, a call whose request we have not begun to read can send 64 KiB of it, and not megabytes.
+OPTIONS = [*SERVER_OPTIONS, ("grpc.http2.bdp_probe", 0)]
 # A client that reaches a draining gateway is soon sent to connect again, which may take it to another.
 SHORT_CONNECTIONS = [("grpc.max_connection_age_ms", 1000)]
 REBIND_TRIES = 100
@@ -110,7 +112,7 @@ class GatewayServer:
         config, credentials = self._config, self._credentials
         api = GrpcApi(self.service, self.jobs, credentials, config.send_timeout)
         guards = [RequireToken(credentials.identify)]
-        server = grpc.aio.server(handlers=[api.handler()], interceptors=guards, options=[*SERVER_OPTIONS, *options])
+        server = grpc.aio.server(handlers=[api.handler()], interceptors=guards, options=[*OPTIONS, *options])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection.enable_server_reflection((SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
         if credentials.tls:

@@ -51,6 +51,13 @@ modelCache:
   storageClass: ""
   accessMode: ReadWriteMany
 
+# Mounted in the head pod, for jobs and their results. With neither a claim nor a size, they end with the server.
+state:
+  existingClaim: ""
+  size: ""  # makes a claim, which is kept at uninstall. Leave room above config.job_storage_mib: 10Gi for its default
+  storageClass: ""
+  accessMode: ReadWriteOnce
+
 # Names of existing Secrets.
 secrets:
   apiToken: ""  # key `token`. Default: one is generated
@@ -61,6 +68,7 @@ secrets:
 service:
   type: ClusterIP
   port: 50051
+  httpPort: 0  # for the HTTP API and the page, such as 8000. 0: they are off
   annotations: {}
 
 networkPolicy:

@@ -3,6 +3,8 @@ config:
   model: demo
   device: cpu
   drain_timeout: 120
+service:
+  httpPort: 8000
 stages:
   denoise: {tp: 2}
 workers:

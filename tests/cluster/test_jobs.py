@@ -121,7 +121,7 @@ def test_the_charts_cpu_demo_runs_on_nodes_shaped_like_its_pods():
 
     with ray_cluster() as cluster, Client(f"127.0.0.1:{port}", token="heron") as client:
         # Only what a pod would have to itself is changed: its addresses and the folder that the config is in.
-        addresses = {"host": "127.0.0.1", "port": port, "metrics_port": ready_port}
+        addresses = {"host": "127.0.0.1", "port": port, "metrics_port": ready_port, "http_port": free_port()}
         (cluster.folder / "config.yaml").write_text(yaml.dump(yaml.safe_load(release.files["config.yaml"]) | addresses))
         script = pod["args"][0].replace("/etc/quadtone", str(cluster.folder))
         given = {

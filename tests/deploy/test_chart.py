@@ -23,8 +23,9 @@ EVERYTHING = {
     "image": {"repository": "example.invalid/quadtone", "tag": "1", "pullSecrets": [{"name": "pull"}]},
     "secrets": {"apiToken": "api", "hubToken": "hub", "tls": "tls", "rayToken": "ray"},
     "modelCache": {"size": "1Ti", "storageClass": "fast"},
+    "state": {"size": "10Gi"},
     "metrics": {"annotations": True},
-    "service": {"type": "LoadBalancer", "port": 443, "annotations": {"a": "b"}},
+    "service": {"type": "LoadBalancer", "port": 443, "httpPort": 8443, "annotations": {"a": "b"}},
     "workers": {
         "gpuResource": "amd.com/gpu",
         "nodeSelector": {"pool": "gpu"},
@@ -149,6 +150,19 @@ def test_the_service_and_the_probes_aim_at_the_gateways_ports(tmp_path):
         assert [one["metadata"]["labels"].items() >= selector.items() for one in release.templates()] == [True, False]
 
 
+def test_the_http_port_and_the_state_reach_the_gateway(tmp_path):
+    release = Release(**EVERYTHING)
+    config, head = config_of(release, tmp_path), container(release.head)
+    ports = {port["name"]: port["containerPort"] for port in head["ports"]}
+    assert {one["port"]: ports[one["targetPort"]] for one in release.spec("Service")["ports"]}[8443] == config.http_port
+    assert {"name": "state", "mountPath": str(config.state_dir)} in head["volumeMounts"]
+    claim = {"name": "state", "persistentVolumeClaim": {"claimName": "heron-state"}}
+    assert [claim in pod["spec"]["volumes"] for pod in release.templates()] == [True, False]
+    assert "heron-state" in [one["metadata"]["name"] for one in release.all("PersistentVolumeClaim")]
+    plain = config_of(Release(), tmp_path)
+    assert (plain.http_port, plain.state_dir) == (None, None)
+
+
 def test_no_probe_waits_for_what_waits_for_it():
     def waiting_for_quadtone(release):
         return [
@@ -203,6 +217,7 @@ def test_secrets_reach_the_pods_that_need_them(tmp_path):
     [
         ([], {}, {9051}),
         ([], {"metrics": {"annotations": True}}, {9051, 9090}),
+        ([], {"service": {"httpPort": 80}}, {9051, 9080}),
         ([], {"networkPolicy": {"clients": []}}, set()),
         (["batch"], {}, {8265}),
     ],

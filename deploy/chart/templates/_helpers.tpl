@@ -30,6 +30,14 @@ labels:
 {{/* Below the ephemeral range, where Ray's own connections could take them first. */}}
 {{- define "quadtone.grpcPort" }}9051{{ end }}
 {{- define "quadtone.httpPort" }}9090{{ end }}
+{{- define "quadtone.apiPort" }}9080{{ end }}
+
+{{/* The claim for the server's state, if it has one. */}}
+{{- define "quadtone.stateClaim" -}}
+{{- if and (eq .Values.mode "serve") (or .Values.state.existingClaim .Values.state.size) -}}
+{{ .Values.state.existingClaim | default (printf "%s-state" (include "quadtone.name" .)) }}
+{{- end -}}
+{{- end }}
 
 {{- define "quadtone.apiSecret" -}}
 {{ .Values.secrets.apiToken | default (printf "%s-api-token" (include "quadtone.name" .)) }}
@@ -76,14 +84,16 @@ labels:
   {{- $_ := set $own "host" "0.0.0.0" -}}
   {{- $_ = set $own "port" (include "quadtone.grpcPort" . | atoi) -}}
   {{- $_ = set $own "metrics_port" (include "quadtone.httpPort" . | atoi) -}}
+  {{- if .Values.service.httpPort }}{{ $_ = set $own "http_port" (include "quadtone.apiPort" . | atoi) }}{{ end -}}
+  {{- if include "quadtone.stateClaim" . }}{{ $_ = set $own "state_dir" "/state" }}{{ end -}}
   {{- if .Values.secrets.tls -}}
     {{- $_ = set $own "tls_cert" "/etc/quadtone-tls/tls.crt" -}}
     {{- $_ = set $own "tls_key" "/etc/quadtone-tls/tls.key" -}}
   {{- end -}}
 {{- end -}}
-{{- range concat (keys $own) (list "tp" "sp" "cfg_parallel" "encoder_tp" "decoder_tp" "replicas" "ray_address" "token_file" "tls_cert" "tls_key") -}}
+{{- range concat (keys $own) (list "tp" "sp" "cfg_parallel" "encoder_tp" "decoder_tp" "replicas" "ray_address" "token_file" "tls_cert" "tls_key" "http_port" "state_dir") -}}
   {{- if hasKey $.Values.config . -}}
-    {{- fail (printf "config.%s is set by the chart; use its stages, service and secrets values" .) -}}
+    {{- fail (printf "config.%s is set by the chart; use its stages, service, state and secrets values" .) -}}
   {{- end -}}
 {{- end -}}
 {{ merge $own .Values.config | toYaml }}

@@ -75,6 +75,9 @@ template:
           {{- if $serving }}
           - {name: grpc, containerPort: {{ include "quadtone.grpcPort" . }}}
           - {name: gateway-http, containerPort: {{ include "quadtone.httpPort" . }}}
+          {{- if $values.service.httpPort }}
+          - {name: http, containerPort: {{ include "quadtone.apiPort" . }}}
+          {{- end }}
           {{- end }}
         {{- end }}
         resources:
@@ -112,6 +115,9 @@ template:
           - {name: shared-mem, mountPath: /dev/shm}
           - {name: models, mountPath: /models}
           {{- if $head }}
+          {{- if include "quadtone.stateClaim" $root }}
+          - {name: state, mountPath: /state}
+          {{- end }}
           - {name: config, mountPath: /etc/quadtone}
           - {name: config, mountPath: /home/quadtone/ray_bootstrap_config.yaml, subPath: ray_bootstrap_config.yaml}
           {{- if not $serving }}
@@ -130,6 +136,10 @@ template:
         emptyDir: {}
         {{- end }}
       {{- if $head }}
+      {{- with include "quadtone.stateClaim" $root }}
+      - name: state
+        persistentVolumeClaim: {claimName: {{ quote . }}}
+      {{- end }}
       - name: config
         configMap: {name: {{ quote $name }}}
       {{- if not $serving }}

@@ -4,6 +4,8 @@
 {{- fail "a batch needs a volume for its outputs: give batch.data.size or batch.data.existingClaim" }}
 {{- end }}
 {{- $_ := set $claims "-data" .Values.batch.data }}
+{{- else }}
+{{- $_ := set $claims "-state" .Values.state }}
 {{- end }}
 {{- range $suffix, $claim := $claims }}
 {{- if and $claim.size (not $claim.existingClaim) }}

@@ -3,6 +3,9 @@
 {{- $open := dict "8265" $policy.operator }}
 {{- if eq .Values.mode "serve" }}
 {{- $open = dict (include "quadtone.grpcPort" .) $policy.clients }}
+{{- if .Values.service.httpPort }}
+{{- $_ := set $open (include "quadtone.apiPort" .) $policy.clients }}
+{{- end }}
 {{- if or .Values.metrics.annotations .Values.metrics.podMonitor }}
 {{- $_ := set $open (include "quadtone.httpPort" .) $policy.scrapers }}
 {{- end }}

@@ -16,6 +16,9 @@ spec:
   selector: {{- include "quadtone.headSelector" . | nindent 4 }}
   ports:
     - {name: grpc, port: {{ .Values.service.port }}, targetPort: grpc}
+    {{- with .Values.service.httpPort }}
+    - {name: http, port: {{ . }}, targetPort: http}
+    {{- end }}
 {{- if not .Values.secrets.apiToken }}
 ---
 apiVersion: v1

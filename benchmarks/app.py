@@ -1,0 +1,162 @@
+"""What the gateway costs an app: HTTP against gRPC, job calls against the store's size, and a flood of uploads.
+
+python benchmarks/app.py [http] [jobs] [uploads]
+"""
+
+import argparse
+import asyncio
+import base64
+import http.client
+import json
+import logging
+import multiprocessing
+import socket
+import sqlite3
+import statistics
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import grpc
+import psutil
+from PIL import Image
+from timing import interleave, markdown, speedup
+
+from quadtone.api.config import Config, load_config
+from quadtone.api.model_info import ModelInfo
+from quadtone.client import Client
+from quadtone.gateway.credentials import Credentials
+from quadtone.gateway.jobs.store import JobStore
+from quadtone.protos.transport import CHANNEL_OPTIONS
+from quadtone.protos.v1.api_pb2 import GenerateRequest
+
+PROMPT = "a red circle on black"
+NO_MODEL = ModelInfo("none", "none", {"steps": 4, "width": 16, "height": 16}, frozenset({"first_frame"}), 16, 1)
+RECORD = {"state": "completed", "request": {"prompt": PROMPT}, "outputs": [{"format": "png", "size": 1}]}
+
+
+def serve_demo(config: Config, ready: Any) -> None:
+    from quadtone.cli.in_process import serve_in_process
+
+    with serve_in_process(config, Credentials(), lambda info: None):
+        ready.set()
+        time.sleep(3600)
+
+
+def serve_nothing(config: Config, ready: Any) -> None:
+    """A gateway with no stages, so that whatever it accepts waits."""
+    from quadtone.gateway.server import GatewayServer
+
+    async def run() -> None:
+        await (gateway := GatewayServer(config, NO_MODEL, Credentials(), "", logging.WARNING)).start(config.port)
+        ready.set()
+        await asyncio.sleep(3600, gateway)
+
+    asyncio.run(run())
+
+
+@contextmanager
+def server(serve: Callable[[Config, Any], None], state: Path) -> Iterator[tuple[Config, psutil.Process]]:
+    """In a process of its own."""
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
+        config = load_config(port=one.getsockname()[1], http_port=two.getsockname()[1], state_dir=state, device="cpu")
+    context = multiprocessing.get_context("spawn")
+    process = context.Process(target=serve, args=(config, ready := context.Event()))
+    process.start()
+    try:
+        while not ready.wait(1):
+            assert process.is_alive()
+        yield config, psutil.Process(process.pid)
+    finally:
+        process.kill()
+        process.join()
+
+
+def transports(folder: Path, rounds: int) -> None:
+    with server(serve_demo, folder) as (config, _), Client(f"127.0.0.1:{config.port}") as client:
+        connection = http.client.HTTPConnection("127.0.0.1", config.http_port)
+
+        def over_http() -> bytes:
+            connection.request("POST", "/v1/images/generations", json.dumps({"prompt": PROMPT, "seed": 0}).encode())
+            return base64.b64decode(json.load(connection.getresponse())["data"][0]["b64_json"])
+
+        assert client.generate(PROMPT, seed=0).data == over_http()
+        times = interleave({"gRPC": lambda: client.generate(PROMPT, seed=0), "HTTP": over_http}, rounds)
+    added = statistics.median(ours - theirs for ours, theirs in zip(times["HTTP"], times["gRPC"], strict=True))
+    print(
+        ", ".join(f"{name} {milliseconds(one)} ms" for name, one in times.items()), f"; HTTP adds {added * 1e3:.1f} ms"
+    )
+
+
+def fill(folder: Path, count: int) -> None:
+    """Completed jobs, written directly: submitting each would wait for the disk."""
+    JobStore(folder).close()
+    with closing(sqlite3.connect(folder / "jobs.sqlite")) as database, database:
+        for number in range(count):
+            (files := folder / "jobs" / (id := f"job_{number}")).mkdir()
+            (files / "0.png").write_bytes(b"\0")
+            record = json.dumps(RECORD | {"id": id, "ended_at": (now := time.time())})
+            database.execute(
+                "INSERT INTO jobs VALUES (NULL, ?, 'default', ?, '', 'png', ?, 1, ?)", (id, id, now, record)
+            )
+
+
+def jobs(folder: Path, rounds: int) -> None:
+    calls: dict[str, Callable[[Client, str], object]] = {
+        "submit and cancel": lambda client, _: client.submit(PROMPT).cancel(),
+        "status": lambda client, id: client.job(id).status(),
+        "list 20, from the middle": lambda client, id: client.jobs(20, after=id),
+    }
+    with ExitStack() as stack:
+        clients, rows = {}, []
+        for count in (100, 100_000):
+            fill(folder / str(count), count)
+            config, _ = stack.enter_context(server(serve_nothing, folder / str(count)))
+            clients[count] = stack.enter_context(Client(f"127.0.0.1:{config.port}"))
+        for name, call in calls.items():
+            sides = {f"{count:,} jobs, ms": partial(call, one, f"job_{count // 2}") for count, one in clients.items()}
+            times = interleave(sides, rounds)
+            medians = {side: milliseconds(one) for side, one in times.items()}
+            rows.append({"Call": name, **medians, "Ratio": f"{speedup(*times.values()):.2f}"})
+    print(markdown(rows))
+
+
+def uploads(folder: Path, rounds: int) -> None:
+    Image.new("RGB", (3162, 3162)).save(folder / "30MB.bmp")
+    request = GenerateRequest(
+        prompt=PROMPT, first_frame=(folder / "30MB.bmp").read_bytes(), count=4
+    ).SerializeToString()
+    with server(serve_nothing, folder) as (config, process), ThreadPoolExecutor(40) as pool:
+
+        def send(_: int) -> str:
+            with grpc.insecure_channel(f"127.0.0.1:{config.port}", CHANNEL_OPTIONS) as channel:
+                call = channel.unary_stream("/quadtone.v1.QuadtoneService/Generate")(request, timeout=10)
+                return {"DEADLINE_EXCEEDED": "waited", "RESOURCE_EXHAUSTED": "refused"}[call.code().name]
+
+        peak = idle = process.memory_info().rss
+        sent = [pool.submit(send, number) for number in range(40)]
+        while not all(one.done() for one in sent):
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.005)
+    print(f"40 uploads of 30 MB: {dict(Counter(one.result() for one in sent))}; {idle >> 20} MiB grew to {peak >> 20}")
+
+
+def milliseconds(seconds: list[float]) -> str:
+    return f"{statistics.median(seconds) * 1e3:.2f}"
+
+
+if __name__ == "__main__":
+    sections = {"http": transports, "jobs": jobs, "uploads": uploads}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", default=list(sections))
+    parser.add_argument("--rounds", type=int, default=40)
+    arguments = parser.parse_args()
+    for section in arguments.sections:
+        with tempfile.TemporaryDirectory() as scratch:
+            sections[section](Path(scratch), arguments.rounds)

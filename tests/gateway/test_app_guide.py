@@ -1,0 +1,28 @@
+"""The examples in docs/app.md, as they are written."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.http import serving_http
+
+GUIDE = (Path(__file__).parents[2] / "docs/app.md").read_text()
+EXAMPLES = re.findall(r"(?ms)^```(\w+)\n(.*?)^```", GUIDE)[1:]  # the first starts the server
+PROGRAMS = {"sh": ["bash", "-ec"], "python": [sys.executable, "-c"], "js": ["node", "--input-type=module", "-e"]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("language", "code"), EXAMPLES, ids=[language for language, _ in EXAMPLES])
+def test_each_example_writes_grpcs_picture(tmp_path, language, code):
+    if not shutil.which(PROGRAMS[language][0]):
+        pytest.skip(f"{PROGRAMS[language][0]} is not installed")
+    with serving_http() as server:
+        code = code.replace("127.0.0.1:50051", server.address).replace("http://127.0.0.1:8000", server.url)
+        environment = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        subprocess.run([*PROGRAMS[language], code], cwd=tmp_path, env=environment, check=True)
+        assert (tmp_path / "circle.png").read_bytes() == server.grpc.generate("a red circle on black", seed=1).data
