@@ -31,6 +31,7 @@ OPTIONS = [*SERVER_OPTIONS, ("grpc.http2.bdp_probe", 0)]
 # A client that reaches a draining gateway is soon sent to connect again, which may take it to another.
 SHORT_CONNECTIONS = [("grpc.max_connection_age_ms", 1000)]
 REBIND_TRIES = 100
+LAST_CALL = 2.0  # seconds after a drain's last job, for those who watch it to fetch its result
 
 
 def check_ports(config: Config) -> None:
@@ -91,9 +92,11 @@ class GatewayServer:
             # gRPC sends GOAWAY only as it stops, which also closes its port. A second server takes the port over, so
             # that health, `status` and jobs' results are still answered.
             stopping = asyncio.create_task(self._grpc.stop(timeout))
+            had_jobs = self.jobs.info().jobs
             await self._serve_while_draining()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.service.idle.wait(), timeout)
+            await asyncio.sleep(LAST_CALL if had_jobs else 0)
             await self._open.aclose()
             await stopping
         await self._open.aclose()

@@ -66,7 +66,7 @@ def _record_run(stage: Stage, request: GenerateRequest, encoded: bytes, run: int
     stride, step, calls = max(1, request.steps // STEPS_KEPT), 0, count()
     first_steps: dict[str, int] = {}
 
-    def on_step(done: int, steps: int, finite: bool) -> None:
+    def on_step(done: int, steps: int, finite: bool, prediction: bytes = b"", cached_steps: int = 0) -> None:
         nonlocal step
         step = done
         stop_if_not_finite(done, steps, finite)

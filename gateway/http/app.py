@@ -38,7 +38,7 @@ class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """With the fields, which the routes read themselves so that JSON and forms take one path."""
         description, fields = super().openapi(), Fields.model_json_schema(ref_template="#/components/schemas/{model}")
-        description["components"]["schemas"] |= fields.pop("$defs") | {"Fields": fields}
+        description["components"]["schemas"] |= fields.pop("$defs") | {"Fields": fields | {"required": ["prompt"]}}
         return description
 
 

@@ -33,6 +33,7 @@ class Image(BaseModel):
     url: str | None = None
     seed: int
     timings: dict[str, float]
+    cached_steps: int
 
 
 class Images(BaseModel):
@@ -89,20 +90,19 @@ class _Drawing:
 
     async def answer(self, writer: Writer) -> None:
         """The status is known only after the last of up to 256 pictures, so the body is gathered first."""
-        with SpooledTemporaryFile(IN_MEMORY) as body:
-            async with self.service.generate(self.asked.request, self.caller) as generation:
+        async with self.service.generate(self.asked.request, self.caller) as generation:
+            with SpooledTemporaryFile(IN_MEMORY) as body:
                 start = json.dumps({"created": int(time.time()), **self._about(generation), "data": []})
                 body.write(start.removesuffix("]}").encode())
                 async for event in generation:
                     if isinstance(event, Finished):
                         body.write(b"," * bool(event.output.index) + json.dumps(self._image(event)).encode())
-            body.write(b"]}")
-            await writer.begin(
-                "application/json", {"x-request-id": generation.name, "content-length": str(body.tell())}
-            )
-            body.seek(0)
-            while chunk := body.read(CHUNK):
-                await writer.write(chunk)
+                body.write(b"]}")
+                headers = {"x-request-id": generation.name, "content-length": str(body.tell())}
+                await writer.begin("application/json", headers)
+                body.seek(0)
+                while chunk := body.read(CHUNK):
+                    await writer.write(chunk)
 
     async def stream(self, kind: str, writer: Writer) -> None:
         """Progress goes as comments, because OpenAI's clients expect a picture in every event."""
@@ -139,7 +139,7 @@ class _Drawing:
             if as_url
             else {"b64_json": as_base64(event.data)}
         )
-        return file | {"seed": output.seed, "timings": dict(output.timings)}
+        return file | {"seed": output.seed, "timings": dict(output.timings), "cached_steps": output.cached_steps}
 
 
 def as_base64(data: bytes) -> str:

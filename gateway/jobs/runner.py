@@ -81,6 +81,9 @@ class JobRunner:
             pass
         except ServiceError as error:
             await self._save_patiently(live, Job(state="failed", error_code=error.code, error=str(error)))
+        except Exception:  # or the job would stay "running" with nothing to run it
+            log.exception("%s: failed", live.job.id)
+            await self._save_patiently(live, Job(state="failed", error_code="INTERNAL", error="see the server's log"))
 
     async def _generate(self, live: LiveJob) -> None:
         job, model = live.job, self._service.model.name

@@ -1,16 +1,18 @@
 """Jobs under `kill -9`: of their client, of the gateway, and of the whole server with its Ray."""
 
+import shutil
 import subprocess
 import sys
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
+from quadtone.api.config import ConfigError
 from quadtone.client import Client
-from support.commands import alive, started, user_environment
+from quadtone.gateway.jobs.store import JobStore
+from support.commands import started, user_environment
 from support.serving import deploy, free_port, serving, until
 
 pytestmark = pytest.mark.slow
@@ -21,7 +23,9 @@ from quadtone.cluster.runtime import private_ray
 from support.serving import deploy
 
 with private_ray(cpus=4), deploy(fake_delay=0.02, port=int(sys.argv[1]), state_dir=sys.argv[2]):
-    open(sys.argv[3], "w").close()
+    import ray
+
+    print("READY", ray.get_runtime_context().get_temp_dir(), flush=True)
     sys.stdin.read()
 """
 OPTIONS = {"steps": 20, "count": 2}
@@ -59,18 +63,23 @@ def test_jobs_outlive_their_client_and_the_gateway(cluster, tmp_path):
 
 
 def test_with_a_state_dir_jobs_outlive_the_whole_server(tmp_path):
-    port, state, ready = free_port(), tmp_path / "state", tmp_path / "ready"
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, Client(f"127.0.0.1:{port}") as client:
-        environment = user_environment() | {"TMPDIR": scratch, "PYTHONPATH": str(Path(__file__).parents[1])}
-        command = [sys.executable, "-c", SERVER, str(port), state, ready]
-        with psutil.Popen(command, stdin=subprocess.PIPE, env=environment) as server:
-            until(lambda: ready.exists() or server.poll() is not None, 600)
+    def is_unlocked():
+        with suppress(ConfigError):  # a killed process keeps its files until its last thread has gone
+            JobStore(tmp_path).close()
+            return True
+
+    port, environment = free_port(), user_environment() | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    command, pipe = [sys.executable, "-c", SERVER, str(port), tmp_path], subprocess.PIPE
+    with Client(f"127.0.0.1:{port}") as client:
+        with psutil.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment) as server:
+            rays_folder = next(line.split()[1] for line in server.stdout if line.startswith("READY"))
             processes = [server, *server.children(recursive=True)]
             seeds = submit(client)
             for process in processes:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
-        until(lambda: not alive(processes))
-        with serving(port=port, state_dir=state) as (service, _, _):
+        until(is_unlocked)
+        shutil.rmtree(rays_folder, ignore_errors=True)
+        with serving(port=port, state_dir=tmp_path) as (service, _, _):
             assert_each_is_delivered_once(client, seeds)
             assert {"job 0", "job 7"} & set(service.engines("decode")[0].prompts) == {"job 7"}

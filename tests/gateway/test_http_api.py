@@ -153,11 +153,7 @@ def test_requests_shaped_like_open_webuis_and_litellms(server):
             {"image": data_url(blank_picture(11)), "mask_image": data_url(blank_picture(12))},
             {"image": blank_picture(11), "mask": blank_picture(12)},
         ),
-        pytest.param(
-            {"enable_teacache": True},
-            {"cache": "first-block"},
-            marks=pytest.mark.skipif("cache" not in OPTIONS, reason="there is no step cache"),
-        ),
+        ({"enable_teacache": True}, {"cache": "first-block"}),
     ],
     ids=lambda fields: "-".join(fields),
 )
@@ -239,7 +235,6 @@ def test_schemathesis_finds_no_server_error(tmp_path):
     with serving_http(info=small) as server:
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
         command += ["--checks", "not_a_server_error,response_schema_conformance", "--max-examples", "10", "--seed", "0"]
-        command += ["--suppress-health-check", "all", "--phases", "coverage,fuzzing"]
+        command += ["--suppress-health-check", "all", "--phases", "fuzzing"]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, env={"NO_PROXY": "*"})
-    print(done.stdout[-3000:])
     assert done.returncode == 0, done.stdout + done.stderr

@@ -239,3 +239,15 @@ def test_the_commands(shared, tmp_path):
     assert CliRunner().invoke(app, ["generate", "a", "--detach"]).exit_code == 2
     assert run("generate", "a", "--previews", 1, "-o", tmp_path / "b.webp").exit_code == 0
     assert {path.name for path in tmp_path.iterdir()} == {"a.png", "b.webp", "b.preview.jpg"}
+
+
+def test_a_drain_finishes_the_jobs_that_run_and_keeps_the_rest(tmp_path):
+    with serving(engine=Gated, state_dir=tmp_path) as (service, client, pool):
+        jobs = [client.submit("wait denoise") for _ in range(5)]
+        until(lambda: client.info().running == 4)
+        drained = pool.submit(on_loop, service.server.drain(120))
+        until(lambda: client.info().draining)
+        service.engines("denoise")[0].gate.set()
+        assert all(job.result(60).data for job in jobs[:4])
+        drained.result()
+    assert stored(tmp_path)[jobs[4].id] == ["request.pb"]
