@@ -166,6 +166,8 @@ class Retry:
             cure = "Raise its limit (in nginx, client_max_body_size), or send smaller pictures"
             message = f"a proxy before {self._peer.address} refused the request as too large. {cure}"
             raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, message) from None
+        if code == grpc.StatusCode.CANCELLED and details in ("", code.name):  # it came as the server began to stop
+            code = grpc.StatusCode.UNAVAILABLE
         if code != grpc.StatusCode.UNAVAILABLE:
             raise RequestError(code, details or code.name) from None
         if self._failing_since is None:

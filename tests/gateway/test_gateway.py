@@ -6,6 +6,7 @@ import json
 import math
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import grpc
 import numpy as np
@@ -31,8 +32,15 @@ def shared():
 
 
 def is_serving(address):
+    """gRPC cancels a call that arrives just as a drain begins, so that one is made again."""
     with grpc.insecure_channel(address) as channel:
-        reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), 60, wait_for_ready=True)
+        check = partial(
+            health_pb2_grpc.HealthStub(channel).Check, health_pb2.HealthCheckRequest(), 60, wait_for_ready=True
+        )
+        try:
+            reply = check()
+        except grpc.RpcError:
+            reply = check()
     return reply.status == health_pb2.HealthCheckResponse.SERVING
 
 
