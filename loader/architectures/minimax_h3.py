@@ -44,7 +44,7 @@ AUTHOR = {
 }
 LOOKUP_TABLES = (
     "this MiniMax-H3 checkpoint has AdaLN lookup tables ({}) in place of the AdaLN layers, which is not supported. "
-    "Use one that keeps those layers, and --quantize-rest fp8 to halve them"
+    "Use ComfyUI's pruned form, or one that keeps those layers and --quantize-rest fp8 to halve them"
 )
 
 

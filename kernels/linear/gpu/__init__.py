@@ -2,12 +2,16 @@
 
 from ...backend import Kernel
 from .builtin import TorchKernel, TritonKernel
+from .codes import DecodingKernel, Int8Kernel, TorchInt8Kernel
 from .libraries import CutlassKernel, FbgemmKernel, FlashInferFp8Kernel, FlashInferKernel
 
 KERNELS: tuple[type[Kernel], ...] = (
     FlashInferKernel,
     TorchKernel,
     TritonKernel,
+    Int8Kernel,
+    TorchInt8Kernel,
+    DecodingKernel,
     CutlassKernel,
     FbgemmKernel,
     FlashInferFp8Kernel,

@@ -1,0 +1,144 @@
+"""Decoding INT8, e5m2 and grouped weights: to a 16-bit matrix for a large product, or within a product of few rows."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...backend import Problem
+from ...schemes import Grouped
+from ...schemes.base import Tensors
+from .triton_decode import FEW_ROWS
+
+_SPAN = tl.constexpr(128)  # inputs in a tile: a multiple of every group
+_HEIGHT = tl.constexpr(32)  # outputs in a tile
+_TOKENS = tl.constexpr(FEW_ROWS)
+_STORED = ("codes", "high_codes", "scales", "offsets", "block_scales", "block_offsets", "levels")
+
+
+def decoded_linear(x: Tensor, tensors: Tensors, problem: Problem) -> Tensor:
+    """The layer, on an x that is already smoothed and rotated."""
+    n, k, scheme = problem.out_features, problem.in_features, problem.scheme
+    stored, down = tuple(map(tensors.get, _STORED)), triton.cdiv(n, _HEIGHT.value)
+    form = {"BITS": scheme.weight_bits, "GROUP": None, "BLOCK": None, "CENTRE": 0}
+    if isinstance(scheme, Grouped):
+        form |= {"GROUP": scheme.group, "BLOCK": scheme.block, "CENTRE": scheme.centre}
+    if len(x) <= FEW_ROWS:
+        out = x.new_empty(len(x), n)
+        _decode_and_multiply[(down,)](stored, tensors.get("bias"), x, out, len(x), n, k, **form, num_stages=2)
+        return out
+    weight = x.new_empty(n, k)
+    _decode[triton.cdiv(k, _SPAN.value), down](stored, weight, n, k, **form, num_stages=1)
+    return torch.nn.functional.linear(x, weight, tensors.get("bias"))
+
+
+@triton.jit
+def _entries(matrix: tl.tensor, outputs: tl.tensor, places: tl.tensor, n: tl.tensor, width: tl.tensor) -> tl.tensor:
+    present = (outputs[:, None] < n) & (places[None, :] < width)
+    return tl.load(matrix + width * outputs.to(tl.int64)[:, None] + places[None, :], present, 0)
+
+
+@triton.jit
+def _plane(
+    plane: tl.tensor, outputs: tl.tensor, tile: tl.tensor, n: tl.tensor, k: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """A tile of codes of WIDTH bits. K is a multiple of 16, and saying so lets the compiler use wide loads."""
+    places = tile * (_SPAN * WIDTH // 8) + tl.arange(0, _SPAN * WIDTH // 8)
+    values = _entries(plane, outputs, places, n, k // 16 * (2 * WIDTH))
+    if WIDTH < 8:
+        fields = values.to(tl.int32)[:, :, None] >> (WIDTH * tl.arange(0, 8 // WIDTH))[None, None, :]
+        values = tl.reshape(fields & ((1 << WIDTH) - 1), (_HEIGHT, _SPAN))
+    return values
+
+
+@triton.jit
+def _factors(
+    own: tl.tensor,
+    blocks: tl.tensor,
+    outputs: tl.tensor,
+    tile: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The scales or the offsets of a tile's groups, as (outputs, groups, 1)."""
+    groups = tile * (_SPAN // GROUP) + tl.arange(0, _SPAN // GROUP)
+    values = _entries(own, outputs, groups, n, k // GROUP).to(tl.float32)
+    if blocks is not None:
+        values *= _entries(blocks, outputs, groups // (BLOCK // GROUP), n, k // BLOCK).to(tl.float32)
+    return values[:, :, None]
+
+
+@triton.jit
+def _weights(
+    stored: tl.tuple,
+    outputs: tl.tensor,
+    tile: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CENTRE: tl.constexpr,
+) -> tl.tensor:
+    """One float32 tile of the weight, zero outside it. `stored` has the tensors of _STORED."""
+    LOW: tl.constexpr = 8 if BITS == 8 else 4 if BITS >= 4 else 2
+    codes = _plane(stored[0], outputs, tile, n, k, LOW)
+    if GROUP is None:
+        if codes.dtype == tl.uint8:  # e5m2, which is the upper half of a float16
+            codes = (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+        weights = codes.to(tl.float32) * tl.load(stored[2] + outputs, outputs < n, 0.0)[:, None]
+    else:
+        if BITS > LOW:
+            codes |= _plane(stored[1], outputs, tile, n, k, BITS - LOW) << LOW
+        values = codes.to(tl.float32) - CENTRE if stored[6] is None else tl.load(stored[6] + codes)
+        groups = tl.reshape(values, (_HEIGHT, _SPAN // GROUP, GROUP))
+        groups *= _factors(stored[2], stored[4], outputs, tile, n, k, GROUP, BLOCK)
+        if stored[3] is not None:
+            groups += _factors(stored[3], stored[5], outputs, tile, n, k, GROUP, BLOCK)
+        weights = tl.reshape(groups, (_HEIGHT, _SPAN))
+    return weights
+
+
+@triton.jit
+def _decode(
+    stored: tl.tuple,
+    out: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CENTRE: tl.constexpr,
+) -> None:
+    tile, outputs = tl.program_id(0), tl.program_id(1) * _HEIGHT + tl.arange(0, _HEIGHT)
+    inputs = tile * _SPAN + tl.arange(0, _SPAN)
+    weights = _weights(stored, outputs, tile, n, k, BITS, GROUP, BLOCK, CENTRE).to(out.dtype.element_ty)
+    present = (outputs[:, None] < n) & (inputs[None, :] < k)
+    tl.store(out + k * outputs.to(tl.int64)[:, None] + inputs[None, :], weights, present)
+
+
+@triton.jit(do_not_specialize=["m"])
+def _decode_and_multiply(
+    stored: tl.tuple,
+    bias: tl.tensor,
+    x: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CENTRE: tl.constexpr,
+) -> None:
+    tokens, outputs = tl.arange(0, _TOKENS), tl.program_id(0) * _HEIGHT + tl.arange(0, _HEIGHT)
+    sums = tl.zeros((_TOKENS, _HEIGHT), tl.float32)
+    for tile in range(tl.cdiv(k, _SPAN)):
+        weights = _weights(stored, outputs, tile, n, k, BITS, GROUP, BLOCK, CENTRE).to(x.dtype.element_ty)
+        sums = tl.dot(_entries(x, tokens, tile * _SPAN + tl.arange(0, _SPAN), m, k), tl.trans(weights), sums)
+    if bias is not None:
+        sums += tl.load(bias + outputs, outputs < n, 0.0).to(tl.float32)[None, :]
+    present = (tokens[:, None] < m) & (outputs[None, :] < n)
+    tl.store(out + n * tokens[:, None] + outputs[None, :], sums.to(out.dtype.element_ty), present)
