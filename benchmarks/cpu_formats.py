@@ -13,7 +13,6 @@ from pathlib import Path
 import gguf
 import torch
 from cpu import AVX2
-from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
 from safetensors.torch import save_file
 from timing import interleave, markdown, speedup
 from torch import Tensor, nn
@@ -40,6 +39,8 @@ def int8_pair(folder: Path, size: int) -> tuple[Layer, Layer]:
 
 
 def gguf_pair(folder: Path, size: int, name: str) -> tuple[Layer, Layer]:
+    from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
+
     kind = gguf.GGMLQuantizationType[name]
     block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     # The library cannot quantize to the K types. Any two of these bytes are a float16 of ordinary size.
@@ -81,6 +82,8 @@ def main() -> None:
     if arguments.avx2 and not AVX2.items() <= os.environ.items():
         os.execve(sys.executable, sys.orig_argv, os.environ | AVX2)
 
+    # diffusers imports bitsandbytes where it is installed, and that would ask the hub for a kernel.
+    os.environ["LOCAL_KERNELS"] = "kernels-community/quantization-bitsandbytes=absent"
     torch.set_num_threads(1)
     size, rounds = arguments.size, arguments.rounds
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:

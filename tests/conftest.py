@@ -8,6 +8,8 @@ import pytest
 
 # Compiled code would otherwise go into the user's own cache.
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/quadtone-tests-{os.getuid()}")
+# On some processors, importing bitsandbytes asks the hub for a kernel, and diffusers imports it. This is no kernel.
+os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={Path(__file__).parent}/absent"
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
@@ -105,7 +104,7 @@ def interpreted():
 
     def run(kernel, *args, **kwargs):
         launches.append(kernel.fn.__name__)
-        storages = [x.untyped_storage() for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        storages = [x.untyped_storage() for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
         spans[:] = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
         # Triton's own helpers, such as tl.sum, reach the language through tl.core, which a launch does not patch.
         scope = interpreter._patch_lang(tl.sum.fn)

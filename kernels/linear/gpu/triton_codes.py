@@ -19,16 +19,16 @@ _STORED = ("codes", "high_codes", "scales", "offsets", "block_scales", "block_of
 def decoded_linear(x: Tensor, tensors: Tensors, problem: Problem) -> Tensor:
     """The layer, on an x that is already smoothed and rotated."""
     n, k, scheme = problem.out_features, problem.in_features, problem.scheme
-    stored, down = tuple(map(tensors.get, _STORED)), triton.cdiv(n, _HEIGHT.value)
+    stored, down = [tensors.get(name) for name in _STORED], triton.cdiv(n, _HEIGHT.value)
     form = {"BITS": scheme.weight_bits, "GROUP": None, "BLOCK": None, "CENTRE": 0}
     if isinstance(scheme, Grouped):
         form |= {"GROUP": scheme.group, "BLOCK": scheme.block, "CENTRE": scheme.centre}
     if len(x) <= FEW_ROWS:
         out = x.new_empty(len(x), n)
-        _decode_and_multiply[(down,)](stored, tensors.get("bias"), x, out, len(x), n, k, **form, num_stages=2)
+        _decode_and_multiply[(down,)](*stored, tensors.get("bias"), x, out, len(x), n, k, **form, num_stages=2)
         return out
     weight = x.new_empty(n, k)
-    _decode[triton.cdiv(k, _SPAN.value), down](stored, weight, n, k, **form, num_stages=1)
+    _decode[triton.cdiv(k, _SPAN.value), down](*stored, weight, n, k, **form, num_stages=1)
     return torch.nn.functional.linear(x, weight, tensors.get("bias"))
 
 
@@ -72,7 +72,13 @@ def _factors(
 
 @triton.jit
 def _weights(
-    stored: tl.tuple,
+    codes: tl.tensor,
+    high_codes: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    block_scales: tl.tensor,
+    block_offsets: tl.tensor,
+    levels: tl.tensor,
     outputs: tl.tensor,
     tile: tl.tensor,
     n: tl.tensor,
@@ -82,28 +88,34 @@ def _weights(
     BLOCK: tl.constexpr,
     CENTRE: tl.constexpr,
 ) -> tl.tensor:
-    """One float32 tile of the weight, zero outside it. `stored` has the tensors of _STORED."""
+    """One float32 tile of the weight, zero outside it."""
     LOW: tl.constexpr = 8 if BITS == 8 else 4 if BITS >= 4 else 2
-    codes = _plane(stored[0], outputs, tile, n, k, LOW)
+    fields = _plane(codes, outputs, tile, n, k, LOW)
     if GROUP is None:
-        if codes.dtype == tl.uint8:  # e5m2, which is the upper half of a float16
-            codes = (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
-        weights = codes.to(tl.float32) * tl.load(stored[2] + outputs, outputs < n, 0.0)[:, None]
+        if fields.dtype == tl.uint8:  # e5m2, which is the upper half of a float16
+            fields = (fields.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+        weights = fields.to(tl.float32) * tl.load(scales + outputs, outputs < n, 0.0)[:, None]
     else:
         if BITS > LOW:
-            codes |= _plane(stored[1], outputs, tile, n, k, BITS - LOW) << LOW
-        values = codes.to(tl.float32) - CENTRE if stored[6] is None else tl.load(stored[6] + codes)
+            fields |= _plane(high_codes, outputs, tile, n, k, BITS - LOW) << LOW
+        values = fields.to(tl.float32) - CENTRE if levels is None else tl.load(levels + fields)
         groups = tl.reshape(values, (_HEIGHT, _SPAN // GROUP, GROUP))
-        groups *= _factors(stored[2], stored[4], outputs, tile, n, k, GROUP, BLOCK)
-        if stored[3] is not None:
-            groups += _factors(stored[3], stored[5], outputs, tile, n, k, GROUP, BLOCK)
+        groups *= _factors(scales, block_scales, outputs, tile, n, k, GROUP, BLOCK)
+        if offsets is not None:
+            groups += _factors(offsets, block_offsets, outputs, tile, n, k, GROUP, BLOCK)
         weights = tl.reshape(groups, (_HEIGHT, _SPAN))
     return weights
 
 
 @triton.jit
 def _decode(
-    stored: tl.tuple,
+    codes: tl.tensor,
+    high_codes: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    block_scales: tl.tensor,
+    block_offsets: tl.tensor,
+    levels: tl.tensor,
     out: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
@@ -114,14 +126,36 @@ def _decode(
 ) -> None:
     tile, outputs = tl.program_id(0), tl.program_id(1) * _HEIGHT + tl.arange(0, _HEIGHT)
     inputs = tile * _SPAN + tl.arange(0, _SPAN)
-    weights = _weights(stored, outputs, tile, n, k, BITS, GROUP, BLOCK, CENTRE).to(out.dtype.element_ty)
+    weights = _weights(
+        codes,
+        high_codes,
+        scales,
+        offsets,
+        block_scales,
+        block_offsets,
+        levels,
+        outputs,
+        tile,
+        n,
+        k,
+        BITS,
+        GROUP,
+        BLOCK,
+        CENTRE,
+    ).to(out.dtype.element_ty)
     present = (outputs[:, None] < n) & (inputs[None, :] < k)
     tl.store(out + k * outputs.to(tl.int64)[:, None] + inputs[None, :], weights, present)
 
 
 @triton.jit(do_not_specialize=["m"])
 def _decode_and_multiply(
-    stored: tl.tuple,
+    codes: tl.tensor,
+    high_codes: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    block_scales: tl.tensor,
+    block_offsets: tl.tensor,
+    levels: tl.tensor,
     bias: tl.tensor,
     x: tl.tensor,
     out: tl.tensor,
@@ -136,7 +170,23 @@ def _decode_and_multiply(
     tokens, outputs = tl.arange(0, _TOKENS), tl.program_id(0) * _HEIGHT + tl.arange(0, _HEIGHT)
     sums = tl.zeros((_TOKENS, _HEIGHT), tl.float32)
     for tile in range(tl.cdiv(k, _SPAN)):
-        weights = _weights(stored, outputs, tile, n, k, BITS, GROUP, BLOCK, CENTRE).to(x.dtype.element_ty)
+        weights = _weights(
+            codes,
+            high_codes,
+            scales,
+            offsets,
+            block_scales,
+            block_offsets,
+            levels,
+            outputs,
+            tile,
+            n,
+            k,
+            BITS,
+            GROUP,
+            BLOCK,
+            CENTRE,
+        ).to(x.dtype.element_ty)
         sums = tl.dot(_entries(x, tokens, tile * _SPAN + tl.arange(0, _SPAN), m, k), tl.trans(weights), sums)
     if bias is not None:
         sums += tl.load(bias + outputs, outputs < n, 0.0).to(tl.float32)[None, :]
