@@ -24,7 +24,8 @@ def _read(checkpoint: Checkpoint, contents: StoredModel) -> None:
     setting(config, "weight_block_size", None)
     suffix = "scale_weight" if contents.modules_with("scale_weight") else "weight_scale"
     for name in contents.quantized(torch.int8, suffix):
-        contents.linears[name] = int8_layer(*contents.take_all(name, "weight", suffix))
+        weight, scale = contents.take_all(name, "weight", suffix)
+        contents.linears[name] = int8_layer(weight, scale)
         drop_input_scales(contents, name, "input_scale", "scale_input")
     cross_check(contents, names_in(config, "ignored_layers", "modules_to_not_convert"))
 

@@ -51,7 +51,7 @@ def _open(path: Path) -> Any:
         """Steps over long arrays. The library makes objects for each entry, which for a vocabulary takes 20 seconds."""
 
         def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-            data = memoryview(self.data)
+            data = self.data.data
             kind, count = struct.unpack_from("<IQ", data, orig_offs) if raw_type == GGUFValueType.ARRAY else (0, 0)
             if count <= LONGEST_ARRAY:
                 return super()._get_field_parts(orig_offs, raw_type)

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -91,5 +91,7 @@ class KernelSpec:
     @classmethod
     def loads(cls, text: str) -> Self:
         fields = json.loads(text)
-        form = {name: tuple(value) if isinstance(value, list) else value for name, value in fields["format"].items()}
+        form: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value for name, value in fields["format"].items()
+        }
         return cls(**fields | {"format": Format(**form), "rounding": Rounding(**fields["rounding"])})

@@ -43,7 +43,7 @@ def _plane(
     plane: tl.tensor, outputs: tl.tensor, tile: tl.tensor, n: tl.tensor, k: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """A tile of codes of WIDTH bits. K is a multiple of 16, and saying so lets the compiler use wide loads."""
-    places = tile * (_SPAN * WIDTH // 8) + tl.arange(0, _SPAN * WIDTH // 8)
+    places = tl.arange(0, _SPAN * WIDTH // 8) + tile * (_SPAN * WIDTH // 8)
     values = _entries(plane, outputs, places, n, k // 16 * (2 * WIDTH))
     if WIDTH < 8:
         fields = values.to(tl.int32)[:, :, None] >> (WIDTH * tl.arange(0, 8 // WIDTH))[None, None, :]
@@ -63,7 +63,7 @@ def _factors(
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """The scales or the offsets of a tile's groups, as (outputs, groups, 1)."""
-    groups = tile * (_SPAN // GROUP) + tl.arange(0, _SPAN // GROUP)
+    groups = tl.arange(0, _SPAN // GROUP) + tile * (_SPAN // GROUP)
     values = _entries(own, outputs, groups, n, k // GROUP).to(tl.float32)
     if blocks is not None:
         values *= _entries(blocks, outputs, groups // (BLOCK // GROUP), n, k // BLOCK).to(tl.float32)
@@ -125,7 +125,7 @@ def _decode(
     CENTRE: tl.constexpr,
 ) -> None:
     tile, outputs = tl.program_id(0), tl.program_id(1) * _HEIGHT + tl.arange(0, _HEIGHT)
-    inputs = tile * _SPAN + tl.arange(0, _SPAN)
+    inputs = tl.arange(0, _SPAN) + tile * _SPAN
     weights = _weights(
         codes,
         high_codes,
@@ -187,7 +187,7 @@ def _decode_and_multiply(
             BLOCK,
             CENTRE,
         ).to(x.dtype.element_ty)
-        sums = tl.dot(_entries(x, tokens, tile * _SPAN + tl.arange(0, _SPAN), m, k), tl.trans(weights), sums)
+        sums = tl.dot(_entries(x, tokens, tl.arange(0, _SPAN) + tile * _SPAN, m, k), tl.trans(weights), sums)
     if bias is not None:
         sums += tl.load(bias + outputs, outputs < n, 0.0).to(tl.float32)[None, :]
     present = (tokens[:, None] < m) & (outputs[None, :] < n)
