@@ -26,6 +26,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "4-bit, offloaded": {"compile": False, "offload": "layers"},
     "FP8": {"compile": False, "model": "demo-dense", "quantization": "fp8"},
     "FP8, FP8 attention": {"compile": False, "model": "demo-dense", "quantization": "fp8", "attention": "fp8"},
+    "INT8": {"compile": False, "model": "demo-dense", "quantization": "int8"},
 }
 
 

@@ -25,6 +25,8 @@ SHAPES = {  # tokens, inputs, outputs
     "H3": [(32768, 5376, 21504), (32768, 7168, 5376), (32768, 5376, 28672), (32768, 14336, 5376)],
 }
 SMALL_SHAPES = {"FLUX": [(24, 128, 64)]}
+SCHEMES = ("nvfp4", "int4", "fp8", "fp8 block", "int8 rotated", "grouped 5-bit blocks")  # by their names in `doctor`
+ONE_ROW_SCHEMES = ("nvfp4", "awq", "grouped 5-bit blocks")
 
 
 def layers(bench: Bench) -> None:
@@ -50,7 +52,7 @@ def accuracy(layer: Kernel, weight: Weight, x: Tensor) -> dict[str, float]:
 def _shape(bench: Bench, m: int, k: int, n: int) -> dict[str, float]:
     x, speedups = bench.normal(m, k), {}
     dense = bench.time(partial(linear, x, bench.normal(n, k), bench.normal(n)))
-    for label in ("nvfp4", "int4", "fp8", "fp8 block") if m > 1 else ("nvfp4", "awq"):
+    for label in SCHEMES if m > 1 else ONE_ROW_SCHEMES:
         sample = bench.problem(label, k, n)
         weight, bits = random_weight(sample, bench.device), choose(sample).problem.activation_bits
         for kernel, problem in candidates(sample):

@@ -49,6 +49,16 @@ def test_int8_matches_the_reference(kernel, rotation, dtype):
         assert max(error(kernel(weight, problem), weight, m) for m in (3, 131)) < BF16
 
 
+def test_int8_compiles_whole_with_its_quantizing_left_to_the_compiler():
+    problem = problem_for(Int8(rotation=64), 8, "sm80", dtype=torch.float16)
+    weight, x = random_weight(problem), awkward_input(20, 320, torch.float16)
+    (layer := Int8Kernel(weight, problem)).split_steps()
+    with interpreted() as launches:
+        y = torch.compile(layer, backend="eager", fullgraph=True)(x)
+    assert launches == ["_gemm8"]
+    assert row_error(y, ReferenceKernel(weight, problem)(x)) < BF16
+
+
 @pytest.mark.parametrize("arch", ["sm80", "sm90", "sm120", "gfx942"])
 def test_int8_runs_as_w8a8_on_every_gpu(arch):
     choice = choose(problem_for(Int8(rotation=64), 8, arch))

@@ -61,5 +61,5 @@ def test_a_change_to_a_quantized_table_of_tokens_is_refused(tmp_path):
     tensors = {key: tensor for key, tensor in model.state_dict().items() if "embed_tokens" not in key}
     write_gguf(tmp_path / "t5.gguf", tensors, {"shared.weight": "Q8_0"})
     plan = make_plan(model, open_checkpoint(tmp_path / "t5.gguf"), LoadOptions(), Ranks(), TARGET)
-    with pytest.raises(CheckpointError, match="changes the table of tokens, which is stored quantized"):
+    with pytest.raises(CheckpointError, match="changes shared, which is stored quantized"):
         matched(saved(tmp_path / "adapter.safetensors", {"shared.diff": torch.ones(32, 32)}), plan)

@@ -7,7 +7,7 @@ from ...backend import Problem
 from ...numbers import E5M2, rotate
 from ...schemes import E5m2, Grouped, Int8
 from ...schemes.base import FULL, Tensors, Weight
-from .base import GpuKernel
+from .base import GpuKernel, TwoStepKernel
 from .layouts import settled
 
 INT_MM_ROWS = 32  # torch's integer product refuses 16 rows or fewer
@@ -67,7 +67,7 @@ class DecodingKernel(_Rotating):
         return decoded_linear(x, tensors, problem)
 
 
-class Int8Kernel(_Rotating):
+class Int8Kernel(_Rotating, TwoStepKernel):
     """W8A8 on integer tensor cores, with the scales and the bias in the product's epilogue."""
 
     name = "triton"
@@ -81,6 +81,13 @@ class Int8Kernel(_Rotating):
     @classmethod
     def rounds_differently(cls, problem: Problem) -> bool:
         return problem.scheme.input_step > 1  # rotated activations are rounded to 16 bits first
+
+    @classmethod
+    def activation_format(cls, problem: Problem) -> tuple[torch.dtype, int | None]:
+        return torch.int8, None
+
+    def reads_raw_input(self) -> bool:
+        return False
 
     def arrange(self, tensors: dict[str, Tensor]) -> Tensors:
         tensors["output_scales"] = tensors.pop("scales").T
