@@ -46,10 +46,6 @@ def fp8(bench: Bench) -> None:
     _compare(bench, "FP8", {"quantization": "fp8"})
 
 
-def int8(bench: Bench) -> None:
-    _compare(bench, "INT8", {"quantization": "int8"})
-
-
 def four_bit(bench: Bench) -> None:
     _compare(bench, "4-bit", {"svdquant": True})
 

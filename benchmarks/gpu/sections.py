@@ -21,7 +21,6 @@ SECTIONS = (
     Section("flux-bf16", 2, "gpu.flux:bf16", 160),
     Section("flux-4bit", 2, "gpu.flux:four_bit", 220),
     Section("flux-fp8", 2, "gpu.flux:fp8", 220),
-    Section("flux-int8", 2, "gpu.flux:int8", 220),
     Section("attention", 3, "gpu.attention:against_bf16", 60),
     Section("attention-planning", 3, "gpu.attention:planning", 40),
     Section("fast-accumulation", 3, "gpu.sweeps:fast_accumulation", 30),

@@ -13,6 +13,7 @@ from . import BACKENDS
 from .check import absence, check, miniature
 from .cpu.layers import ExpandKernel
 from .dense import DenseKernel
+from .gpu.base import no_kernel_for
 from .gpu.builtin import TritonKernel
 from .gpu.hardware import has_fp8
 from .reference import ReferenceKernel
@@ -53,8 +54,7 @@ def choose(
         )
         return _automatic(problems, device)
     if forced is None:
-        refusals = (kernel.refusal(problems[0]) for kernel in BACKENDS if kernel.name == backend)
-        reason, failed = " or ".join(dict.fromkeys(filter(None, refusals))), problems[0]
+        reason, failed = _refusal(backend, problems[0]), problems[0]
     elif device is not None and (fault := absence(forced.backend) or _fault(forced, device)):
         reason, failed = fault, forced.problem
     else:
@@ -72,6 +72,13 @@ def check_names(activations: str, backend: str) -> None:
     names = list(dict.fromkeys(["auto", *(kernel.name for kernel in BACKENDS)]))
     if backend not in names:
         raise BackendError(f"unknown back end '{backend}'; choose from {', '.join(names)}")
+
+
+def _refusal(backend: str, problem: Problem) -> str:
+    """Several kernels may share a name. Those that are for other schemes have nothing to add."""
+    refusals = dict.fromkeys(kernel.refusal(problem) for kernel in BACKENDS if kernel.name == backend)
+    unknown = no_kernel_for(problem)
+    return " or ".join(reason for reason in refusals if reason and reason != unknown) or unknown
 
 
 def _precisions(problem: Problem, wanted: int | None) -> list[int]:

@@ -42,6 +42,7 @@ AUTHOR = {
     **{f"{stack}.{old}": f"{ours}.{new}" for stack, ours in STACKS.items() for old, new in IN_BLOCK.items()},
     **STACKS,
 }
+UNMOVED = (".weight", ".weight._data")  # codes under these names are in the order of the weight that they replace
 LOOKUP_TABLES = (
     "this MiniMax-H3 checkpoint has AdaLN lookup tables ({}) in place of the AdaLN layers, which is not supported. "
     "Use ComfyUI's pruned form, or one that keeps those layers and --quantize-rest fp8 to halve them"
@@ -92,7 +93,7 @@ class MiniMaxH3(Architecture):
         for name in contents.layers("attn.qkv_proj"):
             # Two row orders share this name and shape. The authors' `weight` goes head by head; whoever packs
             # or repackages it first stacks all of Q, then K, then V.
-            packed = name in contents.linears and not contents.linears[name].tensors["codes"].key.endswith(".weight")
+            packed = name in contents.linears and not contents.linears[name].tensors["codes"].key.endswith(UNMOVED)
             heads = 1 if repackaged or packed else self.model.config.num_attention_heads
             parts = {name.removesuffix("qkv_proj") + part: 1 for part in ("to_q", "to_k", "to_v")}
             contents.split_outputs(name, parts, heads)
@@ -106,4 +107,4 @@ def _is_repackaged(contents: StoredModel) -> bool:
     if contents.dialect == "svdquant":
         return False
     prefixed = any(key.startswith(DENOISER_PREFIXES) for key in contents.tensors)
-    return contents.single_file or prefixed or contents.dialect == "comfyui"
+    return contents.single_file or prefixed or contents.dialect in ("comfyui", "gguf")

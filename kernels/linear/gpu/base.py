@@ -12,6 +12,10 @@ from .hardware import is_supported
 from .torch_quantize import quantize8
 
 
+def no_kernel_for(problem: Problem) -> str:
+    return f"has no kernel for {problem.scheme.name}"
+
+
 class GpuKernel(Kernel):
     """A subclass imports Triton and other libraries inside `run`, so that planning needs none of them."""
 

@@ -10,7 +10,7 @@ from ...backend import Problem
 from ...numbers import E4M3
 from ...schemes.base import FULL, Tensors, Weight
 from . import layouts
-from .base import TwoStepKernel
+from .base import TwoStepKernel, no_kernel_for
 from .hardware import byte_type, has_fp4, has_fp8
 
 
@@ -23,7 +23,7 @@ class _Builtin(TwoStepKernel):
     def limitation(cls, problem: Problem) -> str | None:
         scheme, bits = problem.scheme.name, problem.activation_bits
         if scheme not in ("nvfp4", "mxfp4", "int4", "awq", "fp8"):
-            return f"has no kernel for {scheme}"
+            return no_kernel_for(problem)
         if bits == 4 and not has_fp4(problem.target, scheme):
             return f"needs tensor cores for {scheme}"
         if scheme == "fp8" and layouts.input_group(problem) not in (None, 32, 64, 128):

@@ -7,7 +7,7 @@ from ...backend import Problem
 from ...numbers import E5M2, rotate
 from ...schemes import E5m2, Grouped, Int8
 from ...schemes.base import FULL, Tensors, Weight
-from .base import GpuKernel, TwoStepKernel
+from .base import GpuKernel, TwoStepKernel, no_kernel_for
 from .layouts import settled
 
 INT_MM_ROWS = 32  # torch's integer product refuses 16 rows or fewer
@@ -51,7 +51,7 @@ class DecodingKernel(_Rotating):
     @classmethod
     def limitation(cls, problem: Problem) -> str | None:
         if not isinstance(problem.scheme, Int8 | E5m2 | Grouped) or problem.activation_bits != FULL:
-            return "decodes only weight-only int8, e5m2 and grouped layers"
+            return no_kernel_for(problem)
         return super().limitation(problem)
 
     def arrange(self, tensors: dict[str, Tensor]) -> Tensors:
@@ -75,7 +75,7 @@ class Int8Kernel(_Rotating, TwoStepKernel):
     @classmethod
     def limitation(cls, problem: Problem) -> str | None:
         if not isinstance(problem.scheme, Int8) or problem.activation_bits != 8:
-            return "multiplies integers only for int8 W8A8"
+            return no_kernel_for(problem)
         return super().limitation(problem)
 
     @classmethod
