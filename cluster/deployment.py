@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-import tempfile
+import shutil
 import threading
 import time
 from collections import Counter
@@ -60,10 +60,8 @@ class Deployment:
         return address(self.config.host, self.port)
 
     def __enter__(self) -> Self:
-        # With no state_dir, jobs are kept in a folder of this process's, so that they outlive the gateway.
-        self._scratch = tempfile.TemporaryDirectory(
-            dir=ray.get_runtime_context().get_temp_dir(), ignore_cleanup_errors=True
-        )
+        # With no state_dir, jobs are kept here, so that they outlive the gateway. This process removes it.
+        self._scratch = Path(ray.get_runtime_context().get_temp_dir()) / f"{self.blueprint.name}-jobs"
         self._thread.start()
         return self
 
@@ -72,7 +70,7 @@ class Deployment:
         self._thread.join(2)
         for actor in filter(None, (self.gateway, self.controller)):
             ray.kill(actor)
-        self._scratch.cleanup()
+        shutil.rmtree(self._scratch, ignore_errors=True)
         for index in range(len(self.blueprint.layout.groups)):
             with suppress(ValueError):  # it was never made
                 ray.util.remove_placement_group(ray.util.get_placement_group(self.blueprint.group_name(index)))
@@ -138,9 +136,7 @@ class Deployment:
 
     def _start_gateway(self) -> None:
         blueprint, deadline = self.blueprint, time.monotonic() + PORT_TIMEOUT
-        config = self.config.model_copy(
-            update={"state_dir": Path(self.config.state_dir or self._scratch.name).absolute()}
-        )
+        config = self.config.model_copy(update={"state_dir": (self.config.state_dir or self._scratch).absolute()})
         self.gateway = _spawn(
             GatewayServer, config, self.model, self.credentials, blueprint.secret, blueprint.log_level
         )

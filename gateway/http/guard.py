@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import math
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ...api.config import Config
 from ...api.errors import ClientStalled, Forbidden, ServiceError, UploadTooLarge
 from ...protos.transport import MAX_REQUEST_BYTES
+from ..admission import SMALL
 from ..credentials import Credentials
 from ..service import Service
 from .errors import error_response
@@ -86,8 +88,7 @@ class _Exchange:
         if size > MAX_REQUEST_BYTES:
             raise UploadTooLarge(f"the body is larger than the limit of {MAX_REQUEST_BYTES} bytes")
         if size > self._booked:
-            self.booking.close()
-            self.booking.enter_context(self._service.uploads.hold(size))
+            self.booking.enter_context(self._service.uploads.hold(size, self._booked))
             self._booked = size
 
     async def receive(self) -> Message:
@@ -97,7 +98,8 @@ class _Exchange:
         except TimeoutError:
             raise ClientStalled("the client stopped sending") from None
         self._arriving, self._received = message.get("more_body", False), self._received + len(message.get("body", b""))
-        self.book(self._received)  # a body in chunks states no size
+        if self._received > self._booked:  # a body in chunks states no size, so it is booked half a mebibyte at a time
+            self.book(math.ceil(self._received / SMALL) * SMALL)
         return message
 
     async def send(self, message: Message) -> None:

@@ -1,11 +1,13 @@
 """Callers that are large, slow, silent or careless, and what stands between them and the server."""
 
 import asyncio
+import gc
 import io
 import json
 import logging
 import math
 import threading
+import weakref
 
 import grpc
 import pytest
@@ -192,3 +194,15 @@ def test_a_draining_gateway_sends_its_clients_elsewhere_and_says_that_it_drains(
             assert accepted.result().data
             drained.result()
         front.get_loop().call_soon_threadsafe(front.close)
+
+
+def test_the_upload_of_a_cancelled_request_is_let_go(monkeypatch, request):
+    monkeypatch.setattr(admission, "COLLECT_AFTER", 1 << 20)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    with serving(0.02) as (service, _, _), grpc.insecure_channel(service.address) as channel:
+        upload = GenerateRequest(prompt="a", steps=1000, first_frame=blank_picture() + bytes(1 << 20))
+        next(call := QuadtoneServiceStub(channel).Generate(upload))
+        [kept] = map(weakref.ref, service.server.service._generations)
+        call.cancel()
+        until(lambda: kept() is None)
