@@ -36,7 +36,7 @@ function control(name, field, standard) {
   if (field.kind === "adapter") return element("input", { name, placeholder: `${field.choices.join(", ")}, or NAME:0.5` });
   if (field.choices) {
     const others = field.choices.filter((choice) => choice !== standard).map((choice) => new Option(choice));
-    return element("select", { name }, new Option(standard ?? "the model's own", ""), ...others);
+    return element("select", { name }, new Option(standard ?? "default", ""), ...others);
   }
   if (name === "seed") return element("input", { name, inputMode: "numeric", pattern: "\\d*" });
   const input = element("input", { name, placeholder: standard ?? "" });
