@@ -97,7 +97,8 @@ async function addResult(job, output, pairs, info) {
     for (const other of $("results").querySelectorAll("button")) other.ariaPressed = other === button;
     $("stage").replaceChildren(media({ controls: true, autoplay: true, loop: true }));
     $("shown-prompt").textContent = $("shown-prompt").title = prompt;
-    $("facts").textContent = `seed ${output.seed} · ${width}×${height} · ${steps} steps · ${output.timings.total.toFixed(2)} s`;
+    const seconds = output.timings.total.toFixed(2);
+    $("facts").textContent = `seed ${output.seed} · ${width}×${height} · ${steps} steps · ${seconds} s`;
     Object.assign($("download"), { href: source, download: `quadtone-${output.seed}.${output.format}` });
     $("reuse").onclick = () => ($("request").elements.seed.value = output.seed);
     snippets = { curl: curl(again, output.format), python: python(again, output.format, info) };

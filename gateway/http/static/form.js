@@ -46,7 +46,8 @@ function control(name, field, standard) {
 }
 
 function picker(name, field) {
-  const input = element("input", { name, type: "file", accept: "image/*", multiple: field.repeated, required: field.required });
+  const { repeated: multiple, required } = field;
+  const input = element("input", { name, type: "file", accept: "image/*", multiple, required });
   const drop = element("div", { className: "drop" }, input);
   const clear = element("button", { type: "button", ariaLabel: `Remove ${title(name)}` }, "Remove");
   input.ariaLabel = title(name);

@@ -18,7 +18,8 @@ async function refresh() {
     if (!started) startCreating(info);
     started = $("sign-in").hidden = true;
     showServer(info);
-    showState(info.ready, `${info.model} · ${info.family} · ${info.ready ? "ready" : info.draining ? "draining" : "not ready"}`);
+    const state = info.ready ? "ready" : info.draining ? "draining" : "not ready";
+    showState(info.ready, `${info.model} · ${info.family} · ${state}`);
   } catch (error) {
     if (error.status === 401) $("sign-in").hidden = false;
     $("refused").hidden = !token();

@@ -6,7 +6,12 @@ const size = (bytes) => (bytes < 1e9 ? `${(bytes / 1e6).toFixed(1)} MB` : `${(by
 
 export function showServer(info) {
   const restarts = Object.values(info.restarts).reduce((sum, count) => sum + count, 0);
-  const counts = { "Outputs running": info.running, "Outputs queued": info.queued, "Open jobs": info.jobs, Restarts: restarts };
+  const counts = {
+    "Outputs running": info.running,
+    "Outputs queued": info.queued,
+    "Open jobs": info.jobs,
+    Restarts: restarts,
+  };
   const tile = ([name, count]) => element("div", { className: "card" }, element("dt", {}, name), element("dd", {}, count));
   $("counts").replaceChildren(...Object.entries(counts).map(tile));
   $("notices").replaceChildren(...info.notices.map((notice) => element("li", {}, notice)));
@@ -21,8 +26,10 @@ function stage(name, workers) {
 }
 
 function replica(number, ranks) {
-  const rank = (one) =>
-    element("p", {}, [`Rank ${one.rank} on ${one.device}`, `${size(one.weight_bytes)} of weights`, one.memory_bytes && `${size(one.memory_bytes)} in use`].filter(Boolean).join(" · "));
+  const rank = (one) => {
+    const memory = one.memory_bytes ? ` · ${size(one.memory_bytes)} in use` : "";
+    return element("p", {}, `Rank ${one.rank} on ${one.device} · ${size(one.weight_bytes)} of weights${memory}`);
+  };
   const parts = Object.entries(ranks[0].components).sort().map(([name, text]) => element("small", {}, `${name}: ${text}`));
   return element("div", { className: "replica" }, element("h3", {}, `Replica ${number}`), ...ranks.map(rank), ...parts);
 }
