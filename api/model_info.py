@@ -31,6 +31,7 @@ class ImageInput:
     strength_with: Literal["image", "mask"] | None = None
     shape_from: int = 0  # the picture whose shape a result with no size takes
     step: int = 0  # what that size is a multiple of, where this is coarser than the model's step
+    enlarge: bool = True  # to the model's default area. If not, a smaller picture's size is kept
     min_side: int = 1
     max_aspect: float = math.inf
 
@@ -56,6 +57,8 @@ class ModelInfo:
     warm_up: Mapping[str, Any] = field(default_factory=dict)  # a cheap request that runs every part of the model
     required: tuple[str, ...] = ()  # fields that a request must set. `warm_up` has them
     min_steps: int = 1
+    fixed_steps: bool = False  # it was distilled for one schedule, so it takes only its default
+    sequence_step: int = 1  # max_sequence_length is a multiple of this
     max_side: int = MAX_SIDE
     max_aspect: float = math.inf  # the longer side over the shorter
     canvas: Canvas | None = None  # with one, a request that gives no size takes its picture's shape
@@ -64,6 +67,7 @@ class ModelInfo:
     image: ImageInput | None = None
     schedulers: tuple[str, ...] = ()
     reserved: tuple[str, ...] = ()  # text that the model's encoder would take for the place of a picture
+    hints: Mapping[str, str] = field(default_factory=dict)  # by field: what to add when refusing it
     # The commits and files that this was read from. Every worker is given them, so a replacement loads the same.
     pins: dict[str, dict[str, Any]] = field(default_factory=dict, compare=False, repr=False)
 

@@ -21,7 +21,8 @@ def resolve(request: GenerateRequest, model: ModelInfo) -> GenerateRequest:
     """A copy with every default filled in, and a random seed where there was none."""
     for descriptor, _ in request.ListFields():
         if descriptor.name not in model.fields:
-            raise InvalidRequest(f"{descriptor.name} does not apply to this {model.family} model")
+            hint = f": {model.hints[descriptor.name]}" if descriptor.name in model.hints else ""
+            raise InvalidRequest(f"{descriptor.name} does not apply to this {model.family} model{hint}")
     for name in model.required:
         if not _has(request, name):
             raise InvalidRequest(f"{name} is missing; this {model.family} model makes nothing without one")
@@ -123,9 +124,12 @@ def _settle_pictures(resolved: GenerateRequest, asked: GenerateRequest, model: M
     sizes = {name: [_picture_size(name, file) for file in files] for name, files in given_pictures(asked).items()}
     if model.image and "image" in sizes:
         _check_references(sizes["image"], model.image, model.family)
-        side = round(math.sqrt(resolved.width * resolved.height))
-        canvas = model.canvas or Canvas(side, resolved.width * resolved.height)
         (width, height), step = sizes["image"][model.image.shape_from], model.image.step or model.size_step
+        area = resolved.width * resolved.height
+        if not model.image.enlarge and width * height <= area:
+            width, height = width - width % step, height - height % step
+            area = width * height
+        canvas = model.canvas or Canvas(math.ceil(math.sqrt(area)), area)
     elif model.canvas and sizes:
         canvas, (width, height), step = model.canvas, next(iter(sizes.values()))[0], model.size_step
     else:
@@ -189,6 +193,11 @@ def _check_numbers(request: GenerateRequest, model: ModelInfo) -> None:
     for name, (low, high) in bounds.items():
         if request.HasField(name) and not low <= (value := getattr(request, name)) <= high:
             raise InvalidRequest(f"{name} is {value}; it must be from {low} to {high}")
+    if model.fixed_steps and request.steps != (steps := model.defaults["steps"]):
+        raise InvalidRequest(f"steps is {request.steps}; this {model.family} model is distilled for exactly {steps}")
+    if request.max_sequence_length % model.sequence_step:
+        length = request.max_sequence_length
+        raise InvalidRequest(f"max_sequence_length is {length}; it must be a multiple of {model.sequence_step}")
 
 
 def _settle_guidance(resolved: GenerateRequest, asked: GenerateRequest, model: ModelInfo) -> None:

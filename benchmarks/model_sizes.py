@@ -1,13 +1,16 @@
 """Prints the weight bytes that one rank holds of each family, from the loader's plans at the published sizes.
 
-python benchmarks/model_sizes.py
+python benchmarks/model_sizes.py [MODEL ...]
 
-It needs no GPU and no download, and reads no weight.
+A cell gives GB in BF16, in FP8 and, for a transformer, in 4 bits. It needs no GPU and no download, and reads
+no weight.
 """
 
+import sys
 from typing import Any
 
 import torch
+from more_models import MORE
 from random_models import FLUX, H3, QWEN_IMAGE, WAN, Pipeline, RandomModel
 
 from quadtone.kernels.backend import Target
@@ -17,7 +20,7 @@ from quadtone.loader.shard import Ranks
 
 DEGREES = (1, 2, 4, 8)
 TARGET = Target("cpu")
-FAMILIES = {"FLUX.1 dev": FLUX, "Wan2.2-A14B": WAN, "MiniMax-H3": H3, "Qwen-Image": QWEN_IMAGE}
+FAMILIES = {"FLUX.1 dev": FLUX, "Wan2.2-A14B": WAN, "MiniMax-H3": H3, "Qwen-Image": QWEN_IMAGE} | MORE
 
 
 def plan(pipeline: Pipeline, stage: str, component: str, **options: Any) -> Plan:
@@ -30,32 +33,32 @@ def rank_bytes(whole: Plan, degree: int) -> int:
     return divided.report().weight_bytes
 
 
+def cell(plans: list[Plan], degree: int, reasons: set[str]) -> str:
+    try:
+        return " / ".join(f"{rank_bytes(whole, degree) / 1e9:.1f}" for whole in plans)
+    except CheckpointError as error:
+        reasons.add(str(error))
+        return "none"
+
+
 def main() -> None:
-    print("| Model | Component | Weights |", " | ".join(f"TP={degree}" for degree in DEGREES), "|")
-    print("|---|---|---|" + "--:|" * len(DEGREES))
-    reasons = {}
-    for family, pipeline in FAMILIES.items():
-        encoder = next(name for name in pipeline if name.startswith("text_encoder"))
-        rows: list[tuple[str, str, str, dict[str, Any]]] = [
-            ("denoise", "transformer", "BF16", {}),
-            ("denoise", "transformer", "FP8", {"quantization": "fp8"}),
-            ("denoise", "transformer", "4-bit", {"svdquant": True}),
-            ("denoise", "transformer", "4-bit, rest FP8", {"svdquant": True, "quantize_rest": "fp8"}),
-            ("encode", encoder, "BF16", {}),
-            ("encode", encoder, "FP8", {"quantization": f"{encoder}=fp8"}),
+    print("| Model | Component |", " | ".join(f"TP={degree}" for degree in DEGREES), "|")
+    print("|---|---|" + "--:|" * len(DEGREES))
+    reasons: set[str] = set()
+    for family in sys.argv[1:] or FAMILIES:
+        encoder = next(name for name in FAMILIES[family] if name.startswith("text_encoder"))
+        rows: list[tuple[str, str, list[dict[str, Any]]]] = [
+            ("denoise", "transformer", [{}, {"quantization": "fp8"}, {"svdquant": True}]),
+            ("encode", encoder, [{}, {"quantization": f"{encoder}=fp8"}]),
         ]
-        for stage, component, label, options in rows:
-            if "quantize_rest" in options and pipeline is not H3:
-                continue
-            whole, cells = plan(pipeline, stage, component, **options), []
-            for degree in DEGREES:
-                try:
-                    cells.append(f"{rank_bytes(whole, degree) / 1e9:.1f}")
-                except CheckpointError as error:
-                    reasons[str(error)] = True
-                    cells.append("none")
-            print(f"| {family} | `{component}` | {label} |", " | ".join(cells), "|", flush=True)
-    print("", *reasons, sep="\n")
+        if FAMILIES[family] is H3:
+            rows[0][2].append({"svdquant": True, "quantize_rest": "fp8"})
+        for stage, component, forms in rows:
+            plans = [plan(FAMILIES[family], stage, component, **options) for options in forms]
+            print(
+                f"| {family} | `{component}` |", " | ".join(cell(plans, n, reasons) for n in DEGREES), "|", flush=True
+            )
+    print("", *sorted(reasons), sep="\n")
 
 
 if __name__ == "__main__":

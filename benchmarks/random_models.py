@@ -75,8 +75,8 @@ H3 = {
     "audio_scheduler": ("MiniMaxH3Scheduler", {"shift": 3.0}),
 }
 RANK = 32
-# The linears of the main blocks. H3's checkpoints leave its AdaLN dense.
-FOUR_BIT = re.compile(r"(single_)?(transformer_)?blocks\.\d+\.(?!adaln_proj).*\.weight")
+# The linears of the main blocks. Checkpoints leave H3's and Z-Image's AdaLN dense, and LTX-2's gates.
+FOUR_BIT = re.compile(r"(\w*blocks(\.image\w*)?|layers|\w+_refiner)\.\d+\.(?!ada[lL][nN]_|.*gate_logits).*\.weight")
 
 
 def changed(pipeline: Pipeline, **components: dict[str, Any]) -> Pipeline:

@@ -74,6 +74,8 @@ def _record_run(stage: Stage, request: GenerateRequest, encoded: bytes, run: int
     def keep(name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
         # Each run takes other steps than the last. Counting from its own first step, no expert is missed.
         if (step - first_steps.setdefault(name, step) + run) % stride == 0:
+            # Without a cache of earlier steps' keys and values, the model computes them again.
+            kwargs = {key: value for key, value in kwargs.items() if not key.startswith("kv_cache")}
             (folder / f"{name}.{next(calls)}").write_bytes(pack({"args": args, "kwargs": kwargs}))
 
     with ExitStack() as hooks:

@@ -73,7 +73,7 @@ def family_folder(tiny, tiny_flux):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """Gives, by its name in support/families.py, a pipeline folder that diffusers saved and that was then moved."""
-    from support.families import save_and_move
+    """Gives, by its name in support/catalog.py, a pipeline folder that diffusers saved and that was then moved."""
+    from support.catalog import save_and_move
 
     return functools.cache(lambda name: save_and_move(name, tmp_path_factory.mktemp(name)))

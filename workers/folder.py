@@ -1,6 +1,5 @@
 """A pipeline folder with the user's replacements: where each component comes from, and what class it is."""
 
-import importlib
 import inspect
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,7 +16,7 @@ from ..loader.files.hub import Pins, Source
 from ..loader.files.lazy import Lazy
 from ..loader.files.wrapped import open_unwrapped
 from ..loader.load import compute_dtype
-from ..loader.planning.skeleton import build_skeleton
+from ..loader.planning.skeleton import build_skeleton, library_class
 
 DEMO = Path(__file__).parent.parent / "demo" / "model"
 BUNDLED: dict[str, dict[str, str]] = {"demo": {"transformer": "transformer_svdquant"}, "demo-dense": {}}
@@ -47,6 +46,15 @@ class PipelineFolder:
         is_pipeline = not text.endswith(WEIGHTS) and _index_in(source.fetch(weights=False))
         return source / name if is_pipeline else source
 
+    def has(self, name: str) -> bool:
+        """Whether the index gives this component a class."""
+        entry = self.index.get(name)
+        return isinstance(entry, list) and bool(entry and entry[0])
+
+    def is_variant(self, word: str) -> bool:
+        """Whether the index names a class of pipeline or of blocks with this in its name."""
+        return any(word in str(self.index.get(key)) for key in ("_class_name", "_blocks_class_name"))
+
     def skeleton(self, name: str) -> Any:
         """The component with no weights. One that is replaced by bare weights keeps the pipeline's config."""
         source = self.source(name)
@@ -75,8 +83,8 @@ class PipelineFolder:
             raise CheckpointError(f"{name}: cannot load {folder}: it has no vocabulary")
 
     def _checkpoint(self, name: str) -> Checkpoint:
-        checkpoint = open_unwrapped(self.source(name))
-        if holds_several(checkpoint) and checkpoint.config.get("_class_name") != self._class(name).__name__:
+        cls, checkpoint = self._class(name), open_unwrapped(self.source(name))
+        if holds_several(checkpoint) and checkpoint.config.get("_class_name") != cls.__name__:
             return replace(checkpoint, config={})  # it describes another of the file's components
         return checkpoint
 
@@ -88,8 +96,8 @@ class PipelineFolder:
 
     def _class(self, name: str) -> Any:
         match self.index.get(name):
-            case ["diffusers" | "transformers" as library, str(class_name), *_]:
-                if found := getattr(importlib.import_module(library), class_name, None):
+            case ["diffusers" | "transformers" | "ltx2" as library, str(class_name), *_]:  # ltx2 is part of diffusers
+                if found := library_class(library.replace("ltx2", "diffusers"), class_name):
                     return found
             case None | [None, None, *_]:
                 raise CheckpointError(f"{self.options.model} has no {name}, which its pipeline needs")

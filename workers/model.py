@@ -1,5 +1,6 @@
 """A pipeline folder with the user's options applied: where each component comes from, and its plan."""
 
+import re
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -33,6 +34,7 @@ class Model(PipelineFolder):
         self.components = self.family.components()
         self.in_float32 = {name for name, component in self.components.items() if component.float32}
         quantized = [name for name, component in self.components.items() if component.quantized]
+        quantized += ["transformer"] * ("transformer" not in quantized)  # it stands for every denoiser
         for option, known in (("component", list(self.components)), ("quantization", quantized)):
             for name in getattr(options, option).keys() - set(known):
                 raise CheckpointError(f"--{option} names '{name}'; choose from {', '.join(known)}")
@@ -98,7 +100,7 @@ class Model(PipelineFolder):
 
     def load_options(self, name: str) -> LoadOptions:
         options = self.options
-        method = options.quantization.get(name) or options.quantization.get(name.removesuffix("_2"))
+        method = options.quantization.get(name) or options.quantization.get(re.sub("_(2|ref)$", "", name))
         blockwise = self.components[name].quantized
         rest = options.quantize_rest if blockwise else None
         return LoadOptions(

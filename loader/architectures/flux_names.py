@@ -63,12 +63,17 @@ FUSED = {
 }
 
 
+def scales_as_weights(contents: StoredModel) -> None:
+    """Black Forest Labs call a norm's weight its scale."""
+    contents.rename_keys(lambda key: f"{key.removesuffix('scale')}weight" if key.endswith("_norm.scale") else key)
+
+
 def adopt_flux_names(contents: StoredModel) -> None:
     """Leaves diffusers' names as they are."""
     contents.strip_prefix()
     for name in contents.layers("final_layer.adaLN_modulation.1"):
         contents.reorder_outputs(name, (1, 0))  # shift then scale, where diffusers has scale then shift
-    contents.rename_keys(lambda key: f"{key.removesuffix('scale')}weight" if key.endswith("_norm.scale") else key)
+    scales_as_weights(contents)
     contents.rename(renamer(AUTHOR | NUNCHAKU))
     contents.split_fused(FUSED)
     for name in contents.layers("single_transformer_blocks.*.out_proj"):

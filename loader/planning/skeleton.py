@@ -16,6 +16,13 @@ MOST_LAYERS = 1024  # building a model takes time for each, before any tensor is
 LAYER_COUNT = re.compile(r"layers|blocks|depth")
 
 
+def library_class(library: str, name: str) -> Any:
+    """The class of this name in diffusers or transformers, or None."""
+    if library == "diffusers" and name.startswith("LTX2Vocoder"):
+        library = "diffusers.pipelines.ltx2.vocoder"  # it is not exported
+    return getattr(importlib.import_module(library), name, None)
+
+
 def build_skeleton(
     config: dict[str, Any], dtype: torch.dtype, class_name: str | None = None, tensors: Mapping[str, Lazy] | None = None
 ) -> nn.Module:
@@ -27,7 +34,7 @@ def build_skeleton(
     if not name:
         raise CheckpointError("no config.json names the model's class; build the model yourself and use load_into")
     name = STAND_INS.get(name, name)
-    cls: Any = getattr(importlib.import_module(library), name, None)
+    cls = library_class(library, name)
     if not hasattr(cls, "from_pretrained") or not issubclass(cls, nn.Module):
         raise CheckpointError(f"{name} is not a model of {library}, and a checkpoint's own code is never run")
     # The libraries would otherwise treat the model as one that their own quantizers had loaded.

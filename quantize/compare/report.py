@@ -133,9 +133,15 @@ def _check_alike(first: list[GenerateRequest], second: list[GenerateRequest]) ->
                 )
 
 
+def _frames(file: Any) -> torch.Tensor:
+    """Laid over white, where the model gives transparency."""
+    frames = file.get_tensor("frames")
+    return frames if frames.shape[3] == 3 else (255 - (255 - frames[..., :3]) * (frames[..., 3:] / 255)).round().byte()
+
+
 def _measure(paths: Sequence[Path], metrics: dict[str, Metric], device: torch.device) -> dict[str, float]:
     with safe_open(paths[0], "pt") as first, safe_open(paths[1], "pt") as second:
-        a, b = first.get_tensor("frames").to(device), second.get_tensor("frames").to(device)
+        a, b = _frames(first).to(device), _frames(second).to(device)
         scores = {name: metric(a, b) for name, metric in metrics.items()}
         if "audio" in set(first.keys()) & set(second.keys()):
             scores["sound_snr"] = sound_snr(first.get_tensor("audio"), second.get_tensor("audio"))
@@ -145,4 +151,4 @@ def _measure(paths: Sequence[Path], metrics: dict[str, Metric], device: torch.de
 def _figures(paths: Sequence[Path]) -> str:
     with safe_open(paths[0], "pt") as first, safe_open(paths[1], "pt") as second:
         frame_rate = json.loads(first.metadata()["quadtone"]).get("frame_rate")
-        return figures(first.get_tensor("frames"), second.get_tensor("frames"), frame_rate)
+        return figures(_frames(first), _frames(second), frame_rate)

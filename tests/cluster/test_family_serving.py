@@ -7,6 +7,7 @@ import pytest
 from safetensors.torch import load
 
 from quadtone.client import Client
+from support import catalog
 from support.checkpoints import write_checkpoint
 from support.families import REQUESTS, VARIATIONS, diffusers_result, pipeline
 from support.quantized import h3_original
@@ -25,6 +26,16 @@ def test_two_ranks_give_diffusers_result(tiny, name):
             assert_matches(load(client.generate(format="safetensors", **request).data), expected)
         other = client.generate(format="safetensors", **REQUESTS[name] | {"prompt": "two red boats at night"})
         assert_differs(load(other.data), expected)
+
+
+@pytest.mark.parametrize("name", ["z-image", "ltx2.5"])
+def test_pictures_travel_and_info_lists_what_the_model_takes(tiny, name):
+    request = catalog.REQUESTS[name][0]
+    with deploy(model=str(tiny(name)), tp=2) as deployment, Client(deployment.address) as client:
+        assert_matches(load(client.generate(format="safetensors", **request).data), catalog.judged(name, request))
+        info = client.info()
+    assert request.keys() < set(info.options)
+    assert ("mask" in info.options, info.schedulers[0]) == (False, "euler")
 
 
 def serve_once(name, **settings):

@@ -66,10 +66,16 @@ def transformer_inputs():
 
 
 def save_tiny_flux(folder, schnell=False):
-    from diffusers import AutoencoderKL, FlowMatchEulerDiscreteScheduler, FluxPipeline
-    from transformers import CLIPTextConfig, CLIPTextModel, T5Config, T5EncoderModel
+    from diffusers import FluxPipeline
 
     torch.manual_seed(0)
+    FluxPipeline(**flux_parts(schnell)).save_pretrained(folder)
+
+
+def flux_parts(schnell=False):
+    from diffusers import AutoencoderKL, FlowMatchEulerDiscreteScheduler
+    from transformers import CLIPTextConfig, CLIPTextModel, T5Config, T5EncoderModel
+
     clip = CLIPTextConfig(
         vocab_size=54,
         hidden_size=32,
@@ -93,15 +99,15 @@ def save_tiny_flux(folder, schnell=False):
         shift_factor=0.1,
         scaling_factor=0.4,
     )
-    FluxPipeline(
-        scheduler=FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=not schnell),
-        vae=enliven(vae),
-        text_encoder=enliven(CLIPTextModel(clip)),
-        tokenizer=clip_tokenizer(),
-        text_encoder_2=enliven(T5EncoderModel(t5)),
-        tokenizer_2=t5_tokenizer(),
-        transformer=tiny_transformer(guidance_embeds=not schnell),
-    ).save_pretrained(folder)
+    return {
+        "scheduler": FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=not schnell),
+        "vae": enliven(vae),
+        "text_encoder": enliven(CLIPTextModel(clip)),
+        "tokenizer": clip_tokenizer(),
+        "text_encoder_2": enliven(T5EncoderModel(t5)),
+        "tokenizer_2": t5_tokenizer(),
+        "transformer": tiny_transformer(guidance_embeds=not schnell),
+    }
 
 
 def diffusers_result(folder, prompt, seed, output_type="pil", components=None, **call):

@@ -16,10 +16,23 @@ from quadtone.workers.model import Model
 from quadtone.workers.parallel.mesh import MeshGroups
 from quadtone.workers.stages import load_stage
 from quadtone.workers.stages.state import unpack
+from support import catalog
 from support.families import BASE, REQUESTS
 from support.stages import CPU
 
 FAMILIES = {"flux": BASE | {"max_sequence_length": 13}} | REQUESTS
+# Of the catalog, each transformer with two branches of guidance, and the older ones with references or a fixed frame.
+CATALOGUED = (
+    "flux2-klein-base",
+    "flux3",
+    "krea2",
+    "ltx2.5",
+    "qwen-image-2.1",
+    "z-image",
+    "qwen-image-edit-plus",
+    "wan-ti2v",
+)
+FAMILIES |= {name: catalog.REQUESTS[name][0] for name in CATALOGUED}
 # For `parametrize`. The first families are enough to catch most faults.
 EVERY_FAMILY = [
     pytest.param(name, marks=() if name in ("flux", "wan22", "qwen-image", "h3") else pytest.mark.slow)
@@ -45,14 +58,15 @@ def odd_request(name, info, **changes):
     if "frames" in request and info.frames[0] == 1:
         request["frames"] = info.frames[2]
     if "max_sequence_length" in info.fields:
-        request["max_sequence_length"] = 13
+        request["max_sequence_length"] = 13 * info.sequence_step
     return request | changes
 
 
 def encoded(encoder, request):
     """What the denoise stage is given for a request."""
     resolved = resolve(GenerateRequest(format="safetensors", **request), encoder.model.info)
-    return resolved.SerializeToString(), encoder.run(resolved, b"")
+    with catalog.small_references():
+        return resolved.SerializeToString(), encoder.run(resolved, b"")
 
 
 def denoise(stage, job, **callbacks):

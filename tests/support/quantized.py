@@ -62,11 +62,11 @@ def fp8_state(model):
     return state | {key: Fp8().dequantize(Fp8().quantize(state[key])) for key in in_blocks(state)}
 
 
-def write_svdquant(model, folder):
+def write_svdquant(model, folder, keys=None):
     """Under diffusers' names. Returns the equivalent state dict."""
     state = model.state_dict()
     stored = dict(state)
-    for key in in_blocks(state):
+    for key in keys or in_blocks(state):
         layer, state[key] = svdquant_layer(stored.pop(key))
         stored |= {key.removesuffix("weight") + suffix: tensor for suffix, tensor in layer.items()}
     config = json.loads(model.to_json_string()) | {"quantization_config": write_config("nvfp4", RANK, ())}

@@ -1,31 +1,11 @@
-"""Every family and workflow at TP=2, against diffusers' own pipelines."""
+"""Particulars of Wan, MiniMax-H3 and Qwen-Image, against diffusers' own pipelines."""
 
 import pytest
 import torch
 
-from support.families import BASE, REQUESTS, VARIATIONS, diffusers_result, picture, pipeline
+from support.families import BASE, REQUESTS, VARIATIONS, diffusers_result, pipeline
 from support.second_device import DEVICE, SecondDevice, put_there
-from support.stages import assert_differs, assert_matches, generate, load_stages, run_stages
-
-OTHER = {
-    "prompt": "two red boats at night",
-    "negative_prompt": "sharp and bright",
-    "first_frame": picture(3),
-    "last_frame": picture(4),
-    "guidance_2": 6,
-}
-
-
-@pytest.mark.parametrize("name", REQUESTS)
-def test_two_ranks_give_diffusers_result_and_other_inputs_would_not(tiny, rank_pool, name):
-    requests = [REQUESTS[name], *VARIATIONS.get(name, ())]
-    others = [requests[0] | {key: value} for key, value in OTHER.items() if key in requests[0]]
-    expected = [diffusers_result(name, request) for request in requests]
-    for results, _ in rank_pool.run(2, run_stages, tiny(name), requests + others):
-        for ours, theirs in zip(results, expected, strict=False):
-            assert_matches(ours, theirs)
-        for ours in results[len(requests) :]:
-            assert_differs(ours, expected[0])
+from support.stages import assert_differs, assert_matches, generate, load_stages
 
 
 @pytest.mark.parametrize(

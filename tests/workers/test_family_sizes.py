@@ -3,6 +3,7 @@
 import importlib
 import json
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -78,6 +79,36 @@ def test_every_family_has_a_plan_at_each_degree_or_a_reason(script, family):
             sizes.rank_bytes(encoder, 8)
     else:
         assert {1, 2, 4, 8} <= set(encoder.degrees)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "billions", "transformer", "encoder"),
+    [
+        ("FLUX.2", 32, 8, 8),
+        ("FLUX.2 klein 4B", 4, 8, 8),
+        ("FLUX 3", 5.6, 8, 8),
+        ("Krea 2", 12.8, 4, 8),
+        ("LTX-2", 19, 8, 8),
+        ("Qwen-Image 2.1", 7, 8, 8),
+        ("Wan2.2 TI2V-5B", 5, 8, 8),
+        ("Z-Image", 6, 2, 8),
+    ],
+)
+def test_the_newer_families_divide_by_columns_and_rows(script, family, billions, transformer, encoder):
+    sizes = script("model_sizes")
+    for stage, component, most in (("denoise", "transformer", transformer), ("encode", "text_encoder", encoder)):
+        whole = sizes.plan(sizes.FAMILIES[family], stage, component, svdquant=True)
+        assert [degree for degree in (1, 2, 4, 8) if degree in whole.degrees] == [n for n in (1, 2, 4, 8) if n <= most]
+        weights = Counter()
+        for name, layer in whole.layers.items():
+            kind = whole.architecture.split(name, layer.stored.out_features, most).kind
+            weights[kind] += layer.stored.out_features * layer.stored.in_features
+        assert weights["column"] + weights["row"] > 0.85 * weights.total()
+        assert stage == "encode" or weights.total() / 1e9 == pytest.approx(billions, rel=0.1)
+        if most < 8:
+            with pytest.raises(CheckpointError, match="heads do not divide by 8"):
+                sizes.rank_bytes(whole, 8)
 
 
 def test_h3_with_svdquant_and_an_fp8_encoder_holds_40_percent_less(script):

@@ -10,9 +10,20 @@ from .base import Family
 # The first that claims a folder serves it.
 REGISTRY = (
     "flux:Flux",
-    "wan:Wan",
+    "flux:FluxKontext",
+    "flux2:Flux2",
+    "flux2:Flux2Klein",
+    "flux3:Flux3",
+    "krea2:Krea2",
+    "ltx2:Ltx2",
     "minimax_h3:MiniMaxH3",
     "qwen_image:QwenImage",
+    "qwen_image:QwenImageEdit",
+    "qwen_image:QwenImageEditPlus",
+    "qwen_image21:QwenImage21",
+    "wan_ti2v:WanTI2V",
+    "wan:Wan",
+    "z_image:ZImage",
 )
 
 

@@ -10,12 +10,23 @@ from torch import Tensor
 
 from ...api.model_info import ModelInfo
 from ...api.pictures import read_picture
+from ...api.request import given_options, given_pictures
 from ...loader.errors import CheckpointError
 from ...protos.v1.api_pb2 import GenerateRequest
 from ..context import RequestContext
 from ..folder import PipelineFolder
 from ..media.output import Media
-from .components import Component, Role
+from .components import Component, LanguageModel, Role
+from .schedulers import make_scheduler
+from .steps import Steps, sequence, stock_steps, without
+
+# The blocks' name for each option that they take as it is.
+INPUTS = {
+    **{name: name for name in ("prompt", "negative_prompt", "width", "height", "max_sequence_length", "strength")},
+    "steps": "num_inference_steps",
+    "frames": "num_frames",
+    "guidance": "guidance_scale",
+}
 
 
 class Family(ABC):
@@ -23,8 +34,16 @@ class Family(ABC):
 
     name: ClassVar[str]
     pipelines: ClassVar[tuple[str, ...]]  # class names that a folder's index may give
+    blocks: str  # the name of diffusers' class of modular blocks
+    # Their workflow for a request with each picture option. The last that fits is taken. None: the blocks have no map.
+    flows: Mapping[str, str | None] = {"default": "text2image"}
     picture_inputs: ClassVar[Mapping[str, str]] = {}  # the blocks' name for each picture of a request
+    samples_picture: ClassVar[bool] = False  # whether encoding `image` draws on the seed's noise
+    language_model: ClassVar[LanguageModel | None] = None  # what is read of a text encoder of that kind
+    always_negative: ClassVar[bool] = False  # guidance needs no negative prompt, so an empty one is always encoded
+    schedulers: tuple[str, ...] = ("euler", "unipc")  # those that its blocks can drive
     on_host: ClassVar[tuple[str, ...]] = ()  # tensors from an earlier stage that the blocks expect on the CPU
+    encode_only: ClassVar[tuple[str, ...]] = ()  # values that the encode stage keeps to itself
     # Pixels in a frame, beyond which the VAE works in tiles. Tiles change the result, so only the size decides.
     tile_above: ClassVar[int | None] = None
 
@@ -46,10 +65,23 @@ class Family(ABC):
 
     def unread(self, stage: str, name: str, model: Any) -> list[str]:
         """Modules of a component that the stage has no use for. They are not loaded."""
+        if name == "text_encoder" and self.language_model:
+            return self.language_model.unread(model)
         return ["decoder" if stage == "encode" else "encoder"] if name in self.named(Role.VAE) else []
 
     @abstractmethod
     def describe(self) -> ModelInfo: ...
+
+    def model_info(self, optional: tuple[str, ...] = (), **facts: Any) -> ModelInfo:
+        """For `describe`: the facts given, with those that follow from the family's declarations."""
+        return ModelInfo(
+            name=self.folder.name,
+            family=self.name,
+            optional=frozenset({"flow_shift", *optional}),
+            schedulers=self.schedulers,
+            reserved=self.language_model.reserved if self.language_model else (),
+            **facts,
+        )
 
     def check_schedulers(self) -> None:
         for name in self.named(Role.SCHEDULER):
@@ -58,48 +90,53 @@ class Family(ABC):
                     f"{name} sets stochastic_sampling, which is not supported: its noise would not follow the seed"
                 )
 
-    @abstractmethod
     def workflows(self) -> Mapping[str, Any]:
         """diffusers' sequential blocks for each kind of request, with no conditional block left in them."""
+        return {key: sequence(self.steps(key)) for key in self.flows}
+
+    def steps(self, flow: str) -> Steps:
+        """The blocks of one of `flows`, by name. A family may add to them or drop some."""
+        steps = stock_steps(self.blocks, self.flows[flow])
+        # The encode stage then takes the prompt's embeddings from the default workflow, whose results it can keep.
+        return without(steps, "text_encoder") if self.samples_picture and flow != "default" else steps
 
     def workflow(self, request: GenerateRequest) -> str:
         """Which of `workflows` a request takes."""
-        return "default"
+        given = given_pictures(request)
+        return next((key for key in reversed(list(self.flows)) if key in given), "default")
 
     def inputs(self, request: GenerateRequest) -> dict[str, Any]:
         """The blocks' inputs, apart from the generator and the pictures. A family adds its own to these."""
-        return {
-            "prompt": request.prompt,
-            "width": request.width,
-            "height": request.height,
-            "num_inference_steps": request.steps,
-            "output_type": "np",
-        }
+        given = given_options(request)
+        return {INPUTS[name]: value for name, value in given.items() if name in INPUTS} | {"output_type": "np"}
 
     def pictures(self, request: GenerateRequest) -> dict[str, Any]:
         """Inputs of the encode stage."""
-        names = self.picture_inputs
-        return {names[field.name]: read_picture(data) for field, data in request.ListFields() if field.name in names}
+        names, given = self.picture_inputs, given_pictures(request)
+        return {names[option]: read_picture(given[option][0]) for option in names.keys() & given.keys()}
 
     def prepare_encode(self, context: RequestContext) -> None:
         """These three set what diffusers takes as a component, not an input. Each sets it for every request."""
         self._set_tiling(context, "encode")
+        # Here the guider only says whether to encode a negative prompt.
+        _guide(context.pipeline, 2 if self.always_negative or context.request.HasField("negative_prompt") else 1)
 
     def prepare_denoise(self, context: RequestContext) -> None:
-        scheduler, shift = self.folder.load_helper("scheduler"), context.request.flow_shift
-        fixed = {"shift": shift, "flow_shift": shift, "use_dynamic_shifting": False}
-        changes = {key: value for key, value in fixed.items() if shift and key in scheduler.config}
-        context.pipeline.scheduler = type(scheduler).from_config(scheduler.config, **changes)
+        context.pipeline.scheduler = make_scheduler(self.own_scheduler(), context.request)
+        _guide(context.pipeline, context.request.guidance)
 
     def prepare_decode(self, context: RequestContext) -> None:
         self._set_tiling(context, "decode")
 
+    def own_scheduler(self) -> Any:
+        return self.folder.load_helper("scheduler")
+
     def _set_tiling(self, context: RequestContext, stage: str) -> None:
-        if self.tile_above and "vae" in self.named(Role.VAE, stage):
+        if self.tile_above and "vae" in context.pipeline.component_names and "vae" in self.named(Role.VAE, stage):
             context.pipeline.vae.use_tiling = context.request.width * context.request.height > self.tile_above
 
-    def denoiser_overrides(self, context: RequestContext) -> dict[str, Any]:
-        """Arguments that replace the blocks' own in the call of a transformer that is about to be made."""
+    def denoiser_overrides(self, context: RequestContext, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Arguments that replace those `given` by the blocks, in the call of a transformer that is about to be made."""
         return {}
 
     def embedded_timesteps(self, timesteps: Tensor, dtype: torch.dtype) -> Tensor:
@@ -117,3 +154,10 @@ class Family(ABC):
     @abstractmethod
     def media(self, state: Any) -> Media:
         """The result, from the state that the decode stage leaves."""
+
+
+def _guide(pipeline: Any, guidance: float) -> None:
+    """Guidance 1 is none. Some models count from 0 instead."""
+    if guider := getattr(pipeline, "guider", None):
+        guider.enable()
+        guider.guidance_scale = guidance - 1 if getattr(guider, "use_original_formulation", False) else guidance

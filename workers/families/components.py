@@ -1,7 +1,10 @@
 """How a family declares the parts of its pipeline."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import Any
+
+from ...loader.errors import CheckpointError
 
 
 class Role(Enum):
@@ -26,6 +29,9 @@ class Component:
     # Stages that read its config but not its weights. Without it, diffusers would assume default sizes.
     config_in: tuple[str, ...] = ()
     float32: bool = False  # whatever dtype the rest of the pipeline computes in
+    # Stages whose workers leave it out of their list of components. That list identifies a model to a batch, and a part
+    # that only some requests run must not make finished batches look stale.
+    unlisted_in: tuple[str, ...] = ()
 
     @property
     def has_weights(self) -> bool:
@@ -40,3 +46,41 @@ PROCESSOR = Component(Role.PROCESSOR, ("encode",))
 SCHEDULER = Component(Role.SCHEDULER, ("denoise",))
 VAE = Component(Role.VAE, ("decode",), config_in=("denoise",))
 TWO_WAY_VAE = Component(Role.VAE, ("encode", "decode"), config_in=("denoise",))  # it also encodes a request's pictures
+IMAGE_VAE = replace(TWO_WAY_VAE, unlisted_in=("encode",))  # it encodes only if a request has an `image`
+# What most pipelines consist of.
+USUAL = {
+    "text_encoder": TEXT_ENCODER,
+    "tokenizer": TOKENIZER,
+    "transformer": DENOISER,
+    "scheduler": SCHEDULER,
+    "vae": TWO_WAY_VAE,
+}
+
+SENSES = ("visual", "vision_tower", "multi_modal_projector", "embed_vision", "audio_tower", "embed_audio")
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    """How much of a language model a family uses as its text encoder."""
+
+    layers: int | None = None  # the last one whose output is read, before any final norm. None: all, and the norm
+    vision: bool = False  # whether it is shown the request's pictures
+
+    @property
+    def reserved(self) -> tuple[str, ...]:
+        """The tokens whose places it fills with pictures."""
+        return ("<|image_pad|>", "<|video_pad|>") if self.vision else ()
+
+    def unread(self, model: Any) -> list[str]:
+        modules = dict(model.named_modules())
+        unread = [name for name in modules if name == "lm_head" or (not self.vision and _is_sense(name))]
+        if self.layers is None:
+            return unread
+        prefix = next(name for name in modules if name.endswith("embed_tokens")).removesuffix("embed_tokens")
+        if (count := len(modules[f"{prefix}layers"])) <= self.layers:
+            raise CheckpointError(f"its config has {count} layers; this model's has more than {self.layers}")
+        return [*(f"{prefix}layers.{index}" for index in range(self.layers, count)), f"{prefix}norm", *unread]
+
+
+def _is_sense(name: str) -> bool:
+    return name.removeprefix("model.") in SENSES

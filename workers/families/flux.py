@@ -1,72 +1,69 @@
-"""FLUX.1 dev and schnell."""
+"""FLUX.1 dev and schnell, from text or from a picture, and FLUX.1 Kontext, which edits one."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from ...api.model_info import ModelInfo
+from ...api.model_info import ImageInput, ModelInfo
 from ...protos.v1.api_pb2 import GenerateRequest
-from ..media.output import Media
-from .base import Family
-from .components import (
-    DENOISER,
-    SCHEDULER,
-    TEXT_ENCODER,
-    TOKENIZER,
-    VAE,
-    Component,
-)
+from .components import IMAGE_VAE, TEXT_ENCODER, TOKENIZER, USUAL, Component
+from .picture import PictureFamily
+from .steps import Steps, inserted
 
 
-class Flux(Family):
+class Flux(PictureFamily):
     name = "flux"
-    pipelines = ("FluxPipeline", "FluxModularPipeline")
+    pipelines: ClassVar[tuple[str, ...]] = (
+        "FluxPipeline",
+        "FluxImg2ImgPipeline",
+        "FluxInpaintPipeline",
+        "FluxModularPipeline",
+    )
+    blocks = "FluxAutoBlocks"
+    flows = {"default": "text2image", "image": "image2image", "mask": "image2image"}
+    samples_picture = True
+    image = ImageInput(mask=True, strength_with="image")
 
     def components(self) -> Mapping[str, Component]:
-        return {
-            "text_encoder": TEXT_ENCODER,
-            "text_encoder_2": TEXT_ENCODER,
-            "tokenizer": TOKENIZER,
-            "tokenizer_2": TOKENIZER,
-            "transformer": DENOISER,
-            "scheduler": SCHEDULER,
-            "vae": VAE,
-        }
-
-    def describe(self) -> ModelInfo:
-        scale = 2 ** (len(self.folder.skeleton("vae").config.block_out_channels) - 1)
-        distilled = not self.folder.skeleton("transformer").config.guidance_embeds
-        return ModelInfo(
-            name=self.folder.name,
-            family=self.name,
-            defaults={
-                "steps": 4 if distilled else 28,
-                "width": 128 * scale,
-                "height": 128 * scale,
-                "guidance": 3.5,
-                "max_sequence_length": 512,
-            },
-            optional=frozenset({"flow_shift"}),
-            size_step=2 * scale,
-            max_sequence_length=512,
-            warm_up={"steps": 1, "width": 8 * scale, "height": 8 * scale},
+        return (
+            dict.fromkeys(("text_encoder", "text_encoder_2"), TEXT_ENCODER)
+            | USUAL
+            | {"tokenizer_2": TOKENIZER, "vae": IMAGE_VAE}
         )
 
-    def workflows(self) -> Mapping[str, Any]:
-        from diffusers import FluxAutoBlocks
+    def describe(self) -> ModelInfo:
+        distilled = not self.folder.skeleton("transformer").config.guidance_embeds
+        defaults = {"steps": 4 if distilled else 28, "guidance": 3.5, "max_sequence_length": 512}
+        return self.picture_info(defaults, 64 * self.step, max_sequence_length=512, image=self.image)
 
-        return {"default": FluxAutoBlocks().get_workflow("text2image")}
+    def steps(self, flow: str) -> Steps:
+        from diffusers.modular_pipelines.qwenimage.before_denoise import QwenImageCreateMaskLatentsStep
+        from diffusers.modular_pipelines.qwenimage.denoise import QwenImageLoopAfterDenoiserInpaint
 
-    def inputs(self, request: GenerateRequest) -> dict[str, Any]:
-        return super().inputs(request) | {
-            "guidance_scale": request.guidance,
-            "max_sequence_length": request.max_sequence_length,
-        }
+        steps = super().steps(flow)
+        if flow != "mask":
+            return steps
+        # FLUX has no blocks for inpainting. Qwen-Image's do what FluxInpaintPipeline does, on latents packed alike.
+        steps["denoise.denoise"].sub_blocks["keep_unmasked"] = QwenImageLoopAfterDenoiserInpaint()
+        return inserted(steps, "denoise.denoise", {"denoise.mask": QwenImageCreateMaskLatentsStep()})
 
     def embedded_timesteps(self, timesteps: Tensor, dtype: torch.dtype) -> Tensor:
         return (timesteps / 1000).to(dtype) * 1000
 
-    def media(self, state: Any) -> Media:
-        return Media.from_floats(state.get("images"))
+
+class FluxKontext(Flux):
+    name = "flux-kontext"
+    pipelines = ("FluxKontextPipeline", "FluxKontextModularPipeline")
+    blocks = "FluxKontextAutoBlocks"
+    flows = {"default": "text2image", "image": "image_conditioned"}
+    samples_picture = False
+    image = ImageInput()
+
+    def inputs(self, request: GenerateRequest) -> dict[str, Any]:
+        # The blocks scale the size that they are given to this area.
+        return super().inputs(request) | {"max_area": request.width * request.height}
+
+    def embedded_timesteps(self, timesteps: Tensor, dtype: torch.dtype) -> Tensor:
+        return timesteps.to(dtype) / 1000 * 1000  # its loop rounds first

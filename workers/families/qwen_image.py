@@ -1,102 +1,101 @@
-"""Qwen-Image, from text."""
+"""Qwen-Image, from text or from a picture, and its two editing models."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from ...api.model_info import ModelInfo
+from ...api.model_info import ImageInput, ModelInfo
+from ...api.pictures import blank_picture
 from ...loader.errors import CheckpointError
 from ...protos.v1.api_pb2 import GenerateRequest
 from ..context import RequestContext
-from ..media.output import Media
-from .base import Family
-from .components import (
-    DENOISER,
-    SCHEDULER,
-    TEXT_ENCODER,
-    TOKENIZER,
-    VAE,
-    Component,
-)
+from .components import DENOISER, IMAGE_VAE, PROCESSOR, USUAL, Component, LanguageModel
+from .picture import PictureFamily
+from .steps import Steps, only, stock_steps
 
 # Settings of the transformer that only other pipelines can run.
 VARIANTS = {
     "guidance_embeds": "a guidance-distilled model",
-    "zero_cond_t": "Qwen-Image-Edit",
     "use_additional_t_cond": "Qwen-Image-Layered",
     "use_layer3d_rope": "Qwen-Image-Layered",
 }
 
 
-class QwenImage(Family):
+class QwenImage(PictureFamily):
     name = "qwen-image"
-    pipelines = ("QwenImagePipeline", "QwenImageModularPipeline")
+    pipelines: ClassVar[tuple[str, ...]] = (
+        "QwenImagePipeline",
+        "QwenImageImg2ImgPipeline",
+        "QwenImageInpaintPipeline",
+        "QwenImageModularPipeline",
+    )
+    blocks = "QwenImageAutoBlocks"
+    flows: Mapping[str, str | None] = {"default": "text2image", "image": "image2image", "mask": "inpainting"}
+    language_model = LanguageModel()
     tile_above = 2048 * 2048
+    variants = VARIANTS | {"zero_cond_t": "Qwen-Image-Edit"}
 
     def components(self) -> Mapping[str, Component]:
-        return {
-            "text_encoder": TEXT_ENCODER,
-            "tokenizer": TOKENIZER,
-            "transformer": DENOISER,
-            "scheduler": SCHEDULER,
-            "vae": VAE,
-        }
-
-    def unread(self, stage: str, name: str, model: Any) -> list[str]:
-        return ["model.visual", "lm_head"] if name == "text_encoder" else super().unread(stage, name, model)
+        return USUAL | {"transformer": replace(DENOISER, config_in=("encode",)), "vae": IMAGE_VAE}
 
     def describe(self) -> ModelInfo:
-        config = self.folder.skeleton("transformer").config
-        for key in filter(config.get, VARIANTS):
-            raise CheckpointError(f"transformer sets {key}, as {VARIANTS[key]} does, which is not supported")
-        scale = 2 ** len(self.folder.skeleton("vae").config.temperal_downsample)
-        return ModelInfo(
-            name=self.folder.name,
-            family=self.name,
-            defaults={
-                "steps": 50,
-                "width": 128 * scale,
-                "height": 128 * scale,
-                "guidance": 4.0,
-                "max_sequence_length": 512,
-            },
-            optional=frozenset({"negative_prompt", "flow_shift"}),
-            size_step=2 * scale,
-            max_sequence_length=1024,
-            # Stretching a schedule of one step to a given end divides by zero.
-            min_steps=2 if self.folder.load_helper("scheduler").config.get("shift_terminal") else 1,
-            classifier_free="with a negative prompt",
-            warm_up={"steps": 2, "width": 8 * scale, "height": 8 * scale},
-        )
+        image = ImageInput(mask=True, strength_with="image")
+        return self._info({"max_sequence_length": 512}, 64 * self.step, max_sequence_length=1024, image=image)
 
-    def workflows(self) -> Mapping[str, Any]:
-        from diffusers import QwenImageAutoBlocks
+    def steps(self, flow: str) -> Steps:
+        steps = super().steps(flow)
+        if flow != "mask":
+            return steps
+        # The mask comes ready, and the blocks for inpainting would decode only to a PIL picture.
+        plain = stock_steps(QwenImage.blocks, "image2image")
+        return only(steps, "text_encoder") | only(plain, "vae_encoder") | only(steps, "denoise") | only(plain, "decode")
 
-        return {"default": QwenImageAutoBlocks().get_workflow("text2image")}
-
-    def inputs(self, request: GenerateRequest) -> dict[str, Any]:
-        return super().inputs(request) | {
-            "negative_prompt": request.negative_prompt,
-            "max_sequence_length": request.max_sequence_length,
-        }
-
-    def prepare_encode(self, context: RequestContext) -> None:
-        super().prepare_encode(context)
-        # Here the guider only says whether to encode a negative prompt.
-        context.pipeline.guider.guidance_scale = 2 if context.request.HasField("negative_prompt") else 1
-
-    def prepare_denoise(self, context: RequestContext) -> None:
-        super().prepare_denoise(context)
-        context.pipeline.guider.guidance_scale = context.request.guidance
-
-    def denoiser_overrides(self, context: RequestContext) -> dict[str, Any]:
+    def denoiser_overrides(self, context: RequestContext, given: Mapping[str, Any]) -> dict[str, Any]:
         # One prompt is never padded, and even a mask of ones rules out the fastest attention kernels.
         return {"encoder_hidden_states_mask": None}
 
     def embedded_timesteps(self, timesteps: Tensor, dtype: torch.dtype) -> Tensor:
         return timesteps.to(dtype) / 1000
 
-    def media(self, state: Any) -> Media:
-        return Media.from_floats(state.get("images"))
+    def _info(self, defaults: dict[str, Any], side: int, **facts: Any) -> ModelInfo:
+        config = self.folder.skeleton("transformer").config
+        for key in filter(config.get, self.variants):
+            raise CheckpointError(f"transformer sets {key}, as {self.variants[key]} does; this pipeline cannot run it")
+        facts["warm_up"] = {"steps": 2} | facts.get("warm_up", {})
+        guided = {"optional": ("negative_prompt",), "classifier_free": "with a negative prompt"}
+        return self.picture_info({"steps": 50, "guidance": 4.0} | defaults, side, **guided, **facts)
+
+
+class QwenImageEdit(QwenImage):
+    name = "qwen-image-edit"
+    pipelines = ("QwenImageEditPipeline", "QwenImageEditInpaintPipeline", "QwenImageEditModularPipeline")
+    blocks = "QwenImageEditAutoBlocks"
+    flows = {"default": "image_conditioned", "mask": "image_conditioned_inpainting"}
+    language_model = LanguageModel(vision=True)
+    variants = VARIANTS
+    image = ImageInput(mask=True, strength_with="mask", step=32)
+
+    def components(self) -> Mapping[str, Component]:
+        parts = super().components().items()
+        return {name: part for name, part in parts if name != "tokenizer"} | {"processor": PROCESSOR}
+
+    def describe(self) -> ModelInfo:
+        warm_up = {"image": [blank_picture()]}
+        return self._info({}, 1024, max_sequence_length=0, image=self.image, required=("image",), warm_up=warm_up)
+
+    def inputs(self, request: GenerateRequest) -> dict[str, Any]:
+        # In a list, an empty one is encoded as it is, as by the classic pipeline. Otherwise it would become a space.
+        return super().inputs(request) | {"negative_prompt": [request.negative_prompt]}
+
+
+class QwenImageEditPlus(QwenImageEdit):
+    """The 2509 and 2511 releases, which take several pictures."""
+
+    name = "qwen-image-edit-plus"
+    pipelines = ("QwenImageEditPlusPipeline", "QwenImageEditPlusModularPipeline")
+    blocks = "QwenImageEditPlusAutoBlocks"
+    flows = {"default": None}
+    image = ImageInput(most=10, shape_from=-1, step=32)

@@ -25,6 +25,7 @@ from .components import (
     VAE,
     Component,
 )
+from .schedulers import current_timestep
 
 FRAME_RATE = 16
 TEXT_LENGTH = 512
@@ -41,16 +42,13 @@ class Wan(Family):
         "Wan22Image2VideoModularPipeline",
     )
     # The modular blocks would first resize to the picture's own shape, and so ignore the size that was asked for.
-    picture_inputs = {"first_frame": "resized_image", "last_frame": "resized_last_image"}  # noqa: RUF012
+    picture_inputs = {"first_frame": "resized_image", "last_frame": "resized_last_image"}
+    always_negative = True
+    schedulers = ("unipc", "euler", "dpm++")
     tile_above = 1280 * 720
 
     def __init__(self, folder: PipelineFolder) -> None:
         super().__init__(folder)
-        if folder.index.get("expand_timesteps"):
-            raise CheckpointError(
-                f"{folder.name} sets expand_timesteps, as Wan2.2 TI2V-5B does, which is not supported. "
-                "Wan 2.1 and Wan2.2-A14B are"
-            )
         self.boundary = folder.index.get("boundary_ratio")
         self.experts = ("transformer",) if self.boundary is None else ("transformer", "transformer_2")
         self.from_picture = "Image" in folder.index["_class_name"]
@@ -72,7 +70,7 @@ class Wan(Family):
         vae = self.folder.skeleton("vae").config
         scale, stride = 2 ** len(vae.temperal_downsample), 2 ** sum(vae.temperal_downsample)
         if vae.patch_size is not None:
-            raise CheckpointError(f"vae has patch_size={vae.patch_size}, as Wan2.2 TI2V-5B's does; it is not supported")
+            raise CheckpointError(f"vae has patch_size={vae.patch_size}, so it is Wan2.2 TI2V-5B's, not this model's")
         self._check_experts(2 * vae.z_dim + stride if self.from_picture else vae.z_dim)
         config = self._configs["transformer"]
         step, positions = scale * config.patch_size[1], config.rope_max_seq_len
@@ -80,14 +78,12 @@ class Wan(Family):
         # With CLIP, the transformer takes its last 512 conditioning rows to be the text.
         defaults |= {} if self.with_clip else {"max_sequence_length": TEXT_LENGTH}
         required = ("first_frame",) * self.from_picture + ("last_frame",) * bool(config.pos_embed_seq_len)
-        optional = {"negative_prompt", "flow_shift"}
+        optional = {"negative_prompt"}
         if self.boundary is not None:
             optional |= {"guidance_2", "last_frame"} if self.from_picture else {"guidance_2"}
-        return ModelInfo(
-            name=self.folder.name,
-            family=self.name,
+        return self.model_info(
             defaults=defaults,
-            optional=frozenset(optional),
+            optional=tuple(optional),
             required=required,
             size_step=step,
             max_side=min(MAX_SIDE, positions * step),
@@ -131,27 +127,19 @@ class Wan(Family):
     def workflow(self, request: GenerateRequest) -> str:
         return "last_frame" if request.HasField("last_frame") else "default"
 
-    def inputs(self, request: GenerateRequest) -> dict[str, Any]:
-        return super().inputs(request) | {
-            "negative_prompt": request.negative_prompt,
-            "num_frames": request.frames,
-            "max_sequence_length": request.max_sequence_length or TEXT_LENGTH,
-        }
-
     def prepare_denoise(self, context: RequestContext) -> None:
         super().prepare_denoise(context)
         pipeline, request = context.pipeline, context.request
-        pipeline.guider.guidance_scale = request.guidance
         if self.boundary is not None:
             pipeline.guider_2.guidance_scale = request.guidance_2 or request.guidance
             pipeline.register_to_config(boundary_ratio=self.boundary)
 
-    def denoiser_overrides(self, context: RequestContext) -> dict[str, Any]:
+    def denoiser_overrides(self, context: RequestContext, given: Mapping[str, Any]) -> dict[str, Any]:
         scheduler = context.pipeline.scheduler
         # A scheduler that has to look up its first timestep starts a step late when the second one is equal.
         scheduler.set_begin_index(0)
         # The modular loop casts the timestep to the compute dtype, and bfloat16 holds only every fourth one above 512.
-        return {"timestep": scheduler.timesteps[scheduler.step_index or 0].expand(1)}
+        return {"timestep": current_timestep(scheduler).expand(1)}
 
     def media(self, state: Any) -> Media:
         return Media.from_floats(state.get("videos")[0], FRAME_RATE)

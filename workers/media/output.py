@@ -25,7 +25,7 @@ PREVIEW_SIDE = 512  # pixels, at most
 class Media:
     """A result before it is a file: its frames, and any sound."""
 
-    frames: NDArray[np.uint8]  # (frames, height, width, 3)
+    frames: NDArray[np.uint8]  # (frames, height, width, 3), or 4 with alpha
     frame_rate: int | None = None
     sound: Sound | None = None
 

@@ -50,6 +50,10 @@ class TokenShares:
         dist.all_gather(parts, x.contiguous(), group=self.ranks.group)
         return self._in_order(streams, dim, torch.cat(parts, dim))
 
+    def present(self, streams: list[str]) -> Streams:
+        """Those that this call has. A model may be given references, for one, in only some calls."""
+        return tuple(stream for stream in streams if stream in self._lengths)
+
     def own_length(self, streams: Streams) -> int:
         return sum(_share(self._lengths[stream], self.ranks.size) for stream in streams)
 
@@ -173,7 +177,8 @@ def _attend(
     fp8_kernel: str | None,
 ) -> Tensor:
     """Takes Q, K and V as (batch, heads, tokens, width), with scales if int8. Gives (batch, tokens, heads, width)."""
-    shares, queries, keys = CURRENT.get(), tuple(query_streams.split()), tuple(key_streams.split())
+    shares = CURRENT.get()
+    queries, keys = shares.present(query_streams.split()), shares.present(key_streams.split())
     if shares.divided:
         tensors = _gather(shares, queries, keys, cached, tensors)
         scales = _gather(shares, queries, keys, cached, scales) if scales else []

@@ -57,6 +57,8 @@ class Stage(ABC):
             self.settings["component"] = ", ".join(f"{name}={source}" for name, source in sorted(replaced.items()))
         self.offloads: list[Offload] = []
         self.components = self._load() | model.helpers(self.name)
+        parts = model.components.items()
+        self.skeletons = {name: model.skeleton(name) for name, part in parts if self.name in part.config_in}
         self.workflows = {key: self._assemble(blocks) for key, blocks in self.family.workflows().items()}
 
     def run(self, request: GenerateRequest, inputs: bytes, on_step: OnStep = stop_if_not_finite) -> bytes:
@@ -88,7 +90,8 @@ class Stage(ABC):
         worker = Worker(device=str(self.device), settings=self.settings, slowdowns=self.slowdowns())
         for name, report in self.reports.items():
             worker.weight_bytes += report.weight_bytes
-            worker.components[name] = report.summary()
+            if self.name not in self.model.components[name].unlisted_in:
+                worker.components[name] = report.summary()
             for backend, count in report.backends.items():
                 worker.backends[backend] += count
         return worker
@@ -131,6 +134,8 @@ class Stage(ABC):
             self.adapters.select(request)
             carried = unpack(inputs, self.device) if inputs else {"values": {}, "kwargs_mapping": {}}
             values = self.family.inputs(request) | carried["values"] | self.prepare(context)
+            if generator := carried["values"].get("generator"):  # an earlier stage has drawn some of the seed's noise
+                values["generator"] = generator
             values |= {name: values[name].cpu() for name in self.family.on_host if name in values}
             state = workflow.pipeline(state=PipelineState(values, carried["kwargs_mapping"]))
             return self.result(context, state, workflow.needed_later)
@@ -159,10 +164,9 @@ class Stage(ABC):
         pipeline = stages[self.name].init_pipeline()
         known = pipeline.component_names
         pipeline.register_components(**{name: part for name, part in self.components.items() if name in known})
-        for name, component in self.model.components.items():
-            if self.name in component.config_in:
-                # A plain attribute: if it were registered, diffusers might take the meta device for the pipeline's.
-                setattr(pipeline, name, self.model.skeleton(name))
+        for name, skeleton in self.skeletons.items():
+            # A plain attribute: if it were registered, diffusers might take the meta device for the pipeline's.
+            setattr(pipeline, name, skeleton)
         return Workflow(pipeline, needed_after(self.name, stages))
 
 

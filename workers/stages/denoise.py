@@ -63,7 +63,7 @@ class DenoiseStage(Stage):
 
     def prepare(self, context: RequestContext) -> dict[str, Any]:
         def override(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-            return args, kwargs | self.family.denoiser_overrides(context)
+            return args, kwargs | self.family.denoiser_overrides(context, kwargs)
 
         def before_step(block_state: Any, index: int) -> None:
             if cache:

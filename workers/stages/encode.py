@@ -1,6 +1,7 @@
 from functools import cached_property
 from typing import Any
 
+from ...api.request import settings_of
 from ...protos.v1.api_pb2 import GenerateRequest
 from ..context import RequestContext
 from ..rpc.engine import OnStep, stop_if_not_finite
@@ -9,7 +10,7 @@ from .prompt_cache import PromptCache
 
 
 class EncodeStage(Stage):
-    """Turns the prompt and any pictures into conditioning. It draws no noise, so one result serves every seed."""
+    """Turns the prompt and any pictures into conditioning. What draws no noise is kept, and serves every seed."""
 
     name = "encode"
 
@@ -18,6 +19,8 @@ class EncodeStage(Stage):
         return PromptCache()
 
     def run(self, request: GenerateRequest, inputs: bytes, on_step: OnStep = stop_if_not_finite) -> bytes:
+        if self._draws_noise(request):
+            return super().run(request, self.run(settings_of(request), inputs, on_step), on_step)
         if (result := self.cache.get(request)) is None:
             result = super().run(request, inputs, on_step)
             self.cache.put(request, result)
@@ -25,9 +28,13 @@ class EncodeStage(Stage):
 
     def prepare(self, context: RequestContext) -> dict[str, Any]:
         self.family.prepare_encode(context)
-        return self.family.pictures(context.request)
+        noise = {"generator": context.generator()} if self._draws_noise(context.request) else {}
+        return self.family.pictures(context.request) | noise
 
     def result(self, context: RequestContext, state: Any, wanted: set[str]) -> bytes:
         # The denoiser takes its conditioning as a group of values, whose names its blocks do not declare.
         grouped = {name for names in state.kwargs_mapping.values() for name in names}
-        return super().result(context, state, wanted | grouped)
+        return super().result(context, state, (wanted | grouped) - set(self.family.encode_only))
+
+    def _draws_noise(self, request: GenerateRequest) -> bool:
+        return self.family.samples_picture and bool(request.image)

@@ -1,0 +1,78 @@
+"""Qwen3, Mistral 3 and Gemma as text encoders. Their layers are divided; any vision tower is whole and dense."""
+
+from typing import ClassVar
+
+from ..names import join, renamer
+from ..shard import COLUMN, GATHER, ROW, WHOLE, Split
+from ..stored import StoredModel
+from .base import Architecture
+
+# Where files have had the language model: in transformers 5 and 4, and in its classes with and without a head.
+PREFIXES = ("model.language_model", "language_model.model", "language_model", "model", "")
+SENSES = ("visual", "vision_tower", "multi_modal_projector")
+
+
+class LanguageModel(Architecture):
+    """How a decoder of Llama's shape is sharded and named in files."""
+
+    classes: ClassVar[tuple[str, ...]] = (
+        "Qwen3Model",
+        "Qwen3ForCausalLM",
+        "Qwen3VLModel",
+        "Mistral3ForConditionalGeneration",
+        "Gemma3ForConditionalGeneration",
+    )
+    splits = {
+        "*vision_tower.*": WHOLE,
+        "*.self_attn.[qkv]_proj": COLUMN,
+        "*.self_attn.o_proj": ROW,
+        "*.mlp.gate_proj": COLUMN,
+        "*.mlp.up_proj": COLUMN,
+        "*.mlp.down_proj": ROW,
+    }
+    fused = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+    sensitive = (*Architecture.sensitive, *(f"*{name}.*" for name in SENSES))
+    unused = {
+        "lm_head.*": "only the hidden states are used",
+        "spiece_model": "ComfyUI's copy of the tokenizer",
+        "tekken_model": "ComfyUI's copy of the tokenizer",
+    }
+
+    def head_counts(self) -> dict[str, int]:
+        config = self.model.config.get_text_config()
+        return {"attention heads": config.num_attention_heads, "key-value heads": config.num_key_value_heads}
+
+    def split(self, name: str, out_features: int, degree: int) -> Split:
+        if name == "lm_head" and degree > 1:
+            return WHOLE if out_features % degree else GATHER
+        return super().split(name, out_features, degree)
+
+    def adopt(self, contents: StoredModel) -> None:
+        modules = dict(self.model.named_modules())
+        text = next(prefix for prefix in PREFIXES if join(prefix, "embed_tokens") in modules)
+        parts = ("embed_tokens", "layers", "norm")
+        names = {join(prefix, part): join(text, part) for prefix in PREFIXES for part in parts}
+        names |= {"language_model.lm_head": "lm_head"}
+        for name in (name for name in modules if name.removeprefix("model.") in SENSES):
+            bare = name.removeprefix("model.")
+            # transformers 5 dropped SigLIP's level `vision_model`, which is also ComfyUI's name for the tower.
+            levels = (f"{bare}.vision_model", bare, "vision_model") if bare == "vision_tower" else (bare,)
+            names |= {join(prefix, level): name for level in levels for prefix in ("model", "")}
+        contents.rename_keys(renamer(names))
+
+
+class Gemma4(LanguageModel):
+    """Its layers of full attention have fewer key-value heads than the others, and may reuse their keys as values."""
+
+    classes = ("Gemma4UnifiedForConditionalGeneration",)
+    fused = (("gate_proj", "up_proj"),)
+
+    def head_counts(self) -> dict[str, int]:
+        return {"attention heads": self.model.config.get_text_config().num_attention_heads}
+
+    def split(self, name: str, out_features: int, degree: int) -> Split:
+        if ".self_attn." in name:
+            attention = self.model.get_submodule(name.rpartition(".")[0])
+            if attention.config.num_attention_heads // attention.num_key_value_groups % degree:
+                return GATHER  # every rank then attends with all the heads of this layer
+        return super().split(name, out_features, degree)

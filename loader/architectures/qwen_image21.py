@@ -1,0 +1,45 @@
+"""Qwen-Image 2.1's transformer. Its attention infers the number of heads, so no module needs telling."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..shard import COLUMN, ROW
+from ..stored import StoredModel
+from .base import Architecture
+from .tokens import CachePlan, SequencePlan
+
+
+class QwenImage21(Architecture):
+    """How QwenImage21Transformer2DModel is sharded, fused and named in files."""
+
+    classes = ("QwenImage21Transformer2DModel",)
+    splits = {
+        "*.attn.to_[qkv]": COLUMN,
+        "*.attn.to_out.0": ROW,
+        "*.img_mlp.gate_layer": COLUMN,
+        "*.img_mlp.proj": COLUMN,
+        "*.img_mlp.out": ROW,
+    }
+    fused = (("to_q", "to_k", "to_v"), ("img_mlp.gate_layer", "img_mlp.proj"))
+    sensitive = (*Architecture.sensitive, "img_in", "txt_in.*", "modulation.*")
+    sequence = SequencePlan(
+        {"transformer_blocks.*.attn": ("hidden_states",)},
+        cuts={
+            "transformer_blocks.0": {"hidden_states": 1},
+            "transformer_blocks.*": {"rotary_emb": 0, "target_token_mask": 0},
+            "norm_out": {"target_token_mask": 0},
+        },
+        joins={"proj_out": "hidden_states"},
+        cached_keys=True,
+    )
+    cache = CachePlan(("transformer_blocks",))
+
+    def is_prefill(self, arguments: Mapping[str, Any]) -> bool:
+        return arguments.get("kv_cache_mode") != "cached"  # the first step also runs the prompt and the references
+
+    def head_counts(self) -> dict[str, int]:
+        return {"attention heads": self.model.config.num_attention_heads}
+
+    def adopt(self, contents: StoredModel) -> None:
+        contents.strip_prefix()
+        contents.split_fused({"gate_up": {"gate_layer": 1, "proj": 1}})

@@ -1,0 +1,259 @@
+"""Every family in one table: a tiny pipeline, requests for each of its workflows, and what diffusers makes of them."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import io
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from unittest import mock
+
+import diffusers
+import numpy as np
+import torch
+from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES
+from PIL import Image, ImageDraw
+
+from support import families, tiny_parts
+from support.families import BASE, FIRST, picture, without
+from support.flux import flux_parts
+from support.stages import run_stages
+
+
+def mask(box, size=(40, 24)):
+    image, file = Image.new("L", size), io.BytesIO()
+    ImageDraw.Draw(image).rectangle(box, fill="white")
+    image.save(file, "PNG")
+    return file.getvalue()
+
+
+def cut_out(seed):
+    """A picture with a transparent corner."""
+    image, file = Image.open(io.BytesIO(picture(seed))), io.BytesIO()
+    image.putalpha(Image.open(io.BytesIO(mask((12, 0, 40, 24)))))
+    image.save(file, "PNG")
+    return file.getvalue()
+
+
+@dataclass(frozen=True)
+class Tiny:
+    """`judges` names diffusers' class for a request with each option. The last that fits is used; the first saves."""
+
+    parts: Callable[[], dict]
+    judges: dict[str, str]
+    requests: list[dict]  # the first uses all that the family takes
+    config: dict = field(default_factory=dict)
+    call: Callable[[dict], dict] = dict  # from a request to its judge's arguments, where they are not the usual ones
+
+
+def from_zero(request):
+    return request | {"guidance": request["guidance"] - 1} if "guidance" in request else request
+
+
+def true_cfg(request):
+    return {"true_cfg_scale" if key == "guidance" else key: value for key, value in request.items()}
+
+
+def ltx2_call(request, **more):
+    off = {"audio_guidance_scale": 1.0, "stg_scale": 0.0, "audio_stg_scale": 0.0}
+    off |= {"modality_scale": 1.0, "audio_modality_scale": 1.0}
+    return request | (off if request.get("guidance", 1) == 1 else {}) | more
+
+
+SHORT = BASE | {"max_sequence_length": 32}
+WIDE = BASE | {"width": 96, "height": 64, "steps": 3}
+GUIDED = {"negative_prompt": "blur", "guidance": 3}
+ONE, TWO = {"image": [picture(1, (80, 64))]}, {"image": [picture(1, (80, 64)), picture(2, (64, 100))]}
+REDRAW = ONE | {"strength": 0.7}
+REPAINT = REDRAW | {"mask": mask((8, 4, 28, 18))}
+CLIP = SHORT | {"width": 32, "height": 32, "frames": 5, "steps": 3}
+LTX2 = {"prompt": "LTX2Pipeline", "first_frame": "LTX2ImageToVideoPipeline"}
+Z_IMAGE = {"prompt": "ZImagePipeline", "image": "ZImageImg2ImgPipeline"}
+KLEIN, KREA, QWEN21 = ({"prompt": f"{name}Pipeline"} for name in ("Flux2Klein", "Krea2", "QwenImage21"))
+LONG = {"max_sequence_length": 256}  # a byte is a token here, and these templates are long
+
+# Classic pipelines judge, except where there is none, or where its prompt or its use of the VAE is not the blocks'.
+CATALOG = {
+    "flux": Tiny(
+        flux_parts,
+        {"prompt": "FluxPipeline", "image": "FluxImg2ImgPipeline", "mask": "FluxInpaintPipeline"},
+        [SHORT | {"guidance": 3, "width": 40} | more for more in (REPAINT, REDRAW, ONE, {})],
+    ),
+    "flux-kontext": Tiny(
+        flux_parts,
+        {"prompt": "FluxKontextPipeline"},
+        [SHORT | ONE, SHORT],
+        call=lambda request: request | {"max_area": request["width"] * request["height"]},
+    ),
+    "flux2": Tiny(
+        tiny_parts.flux2,
+        {"_": "Flux2Pipeline", "prompt": "Flux2AutoBlocks"},
+        [WIDE | LONG | TWO | {"guidance": 3}, WIDE | LONG],
+    ),
+    "flux2-klein": Tiny(tiny_parts.flux2_klein, KLEIN, [WIDE | SHORT | TWO, SHORT], {"is_distilled": True}),
+    "flux2-klein-base": Tiny(tiny_parts.flux2_klein, KLEIN, [SHORT | ONE | {"guidance": 3}, SHORT | {"guidance": 1}]),
+    "flux3": Tiny(
+        tiny_parts.flux3,
+        {"prompt": "Flux3AutoBlocks"},
+        [WIDE | TWO | GUIDED, BASE | {"image": [picture(1, (70, 50))]}, BASE | {"guidance": 1}],
+    ),
+    "flux3-distilled": Tiny(
+        partial(tiny_parts.flux3, True), {"prompt": "Flux3DistilledAutoBlocks"}, [BASE | ONE, BASE]
+    ),
+    "krea2": Tiny(
+        tiny_parts.krea2, KREA, [BASE | LONG | more for more in (GUIDED, {}, {"guidance": 1})], call=from_zero
+    ),
+    "krea2-turbo": Tiny(
+        tiny_parts.krea2, KREA, [BASE | LONG], {"is_distilled": True}, lambda request: request | {"guidance": 0}
+    ),
+    "ltx2": Tiny(tiny_parts.ltx2, LTX2, [CLIP | GUIDED | FIRST, CLIP | GUIDED, CLIP | {"guidance": 1}], call=ltx2_call),
+    "ltx2.5": Tiny(partial(tiny_parts.ltx2, later=True), LTX2, [CLIP | GUIDED | FIRST, CLIP | GUIDED], call=ltx2_call),
+    "ltx2-distilled": Tiny(
+        lambda: tiny_parts.ltx2(scheduler=tiny_parts.euler(shift=1.0)),
+        LTX2,
+        [without(CLIP, "steps")],
+        call=lambda request: ltx2_call(request, guidance=1, sigmas=DISTILLED_SIGMA_VALUES, steps=8),
+    ),
+    "h3-references": Tiny(
+        tiny_parts.h3_references,
+        {"prompt": "MiniMaxH3Blocks"},
+        [BASE | {"width": 32, "frames": 124, "steps": 3} | TWO],
+        {"reference_image_short_edge": 32},
+    ),
+    "qwen-image-redraw": Tiny(
+        lambda: tiny_parts.parts_of(families.qwen_image()),
+        {"_": "QwenImagePipeline", "prompt": "QwenImageAutoBlocks"},
+        [BASE | GUIDED | REPAINT, BASE | REDRAW | {"guidance": 1}],
+    ),
+    "qwen-image-edit": Tiny(
+        tiny_parts.qwen_image_edit,
+        {"prompt": "QwenImageEditPipeline", "mask": "QwenImageEditAutoBlocks"},
+        [
+            BASE | {"width": 64, "height": 64} | GUIDED | REPAINT | {"image": [picture(1, (64, 64))]},
+            BASE | ONE | GUIDED | {"negative_prompt": ""},
+        ],
+        call=lambda request: request if "mask" in request else true_cfg(request),
+    ),
+    "qwen-image-edit-plus": Tiny(
+        partial(tiny_parts.qwen_image_edit, zero_cond_t=True),
+        {"prompt": "QwenImageEditPlusPipeline"},
+        [BASE | TWO | GUIDED, BASE | ONE],
+        call=true_cfg,
+    ),
+    "qwen-image-2.1": Tiny(
+        tiny_parts.qwen_image21, QWEN21, [WIDE | GUIDED | {"image": [cut_out(1), picture(2)]}, WIDE], call=true_cfg
+    ),
+    "qwen-image-2.1-turbo": Tiny(
+        tiny_parts.qwen_image21, QWEN21, [WIDE | ONE, without(WIDE, "steps")], {"sample_sigmas": [1.0, 0.9, 0.5]}
+    ),
+    "wan-ti2v": Tiny(
+        tiny_parts.wan_ti2v,
+        {"prompt": "WanPipeline", "first_frame": "WanImageToVideoPipeline"},
+        [SHORT | {"width": 64, "frames": 5} | GUIDED | more for more in (FIRST, {})],
+        {"expand_timesteps": True},
+    ),
+    "z-image": Tiny(
+        tiny_parts.z_image, Z_IMAGE, [BASE | GUIDED | REDRAW | {"image": [picture(1, (48, 32))]}, BASE], call=from_zero
+    ),
+    "z-image-turbo": Tiny(
+        partial(tiny_parts.z_image, shift=3.0),
+        Z_IMAGE,
+        [without(SHORT, "steps")],
+        call=lambda request: {"steps": 8, "guidance": 0} | request,
+    ),
+}
+# With those of families.py, whose judges give their latents too.
+REQUESTS = {name: [first, *families.VARIATIONS.get(name, ())] for name, first in families.REQUESTS.items()}
+REQUESTS |= {name: tiny.requests for name, tiny in CATALOG.items()}
+# One folder for each transformer that families.py does not have.
+ARCHITECTURES = ("flux2-klein", "flux3", "krea2", "ltx2.5", "qwen-image-2.1", "z-image")
+ARGUMENTS = {
+    "steps": "num_inference_steps",
+    "frames": "num_frames",
+    "guidance": "guidance_scale",
+    "first_frame": "image",
+    "mask": "mask_image",
+}
+
+
+@functools.cache
+def parts(name):
+    torch.manual_seed(0)
+    return CATALOG[name].parts()
+
+
+def assemble(name, judge, **replaced):
+    cls, given, config = getattr(diffusers, judge), parts(name) | replaced, CATALOG[name].config
+    if judge.endswith("Blocks"):
+        blocks = cls()
+        blocks.sub_blocks.pop("prompt_upsampler", None)
+        pipeline = blocks.init_pipeline()
+        pipeline.update_components(**{key: given[key] for key in given if key in pipeline.component_names}, **config)
+    else:
+        pipeline = cls(**{key: given[key] for key in given if key in inspect.signature(cls).parameters}, **config)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def save_and_move(name, root):
+    if name not in CATALOG:
+        return families.save_and_move(name, root)
+    assemble(name, next(iter(CATALOG[name].judges.values()))).save_pretrained(str(root / "saved"))
+    return (root / "saved").rename(root / name)
+
+
+@contextlib.contextmanager
+def small_references():
+    """diffusers' editors enlarge a reference to a million pixels. Here, both for us and for the judge, to 64×64."""
+    editors = ("qwenimage.pipeline_qwenimage_edit", "qwenimage.pipeline_qwenimage_edit_plus")
+    names = [f"pipelines.{name}" for name in (*editors, "qwenimage21.pipeline_qwenimage21")]
+    names += [f"modular_pipelines.{name}.encoders" for name in ("qwenimage", "qwenimage21")]
+    with contextlib.ExitStack() as patches:
+        for module in (importlib.import_module(f"diffusers.{name}") for name in names):
+            small = partial(lambda stock, _, ratio: stock(64 * 64, ratio), module.calculate_dimensions)
+            patches.enter_context(mock.patch.object(module, "calculate_dimensions", small))
+        kontext = "diffusers.pipelines.flux.pipeline_flux_kontext.PREFERRED_KONTEXT_RESOLUTIONS"
+        patches.enter_context(mock.patch(kontext, [(24, 16), (16, 24)]))
+        yield
+
+
+def run_requests(group, folder, requests, options=None):
+    """For `rank_pool`: each request's result."""
+    with small_references():
+        return run_stages(group, folder, requests, options)[0]
+
+
+def _arguments(name, request):
+    def opened(value):
+        if isinstance(value, list) and isinstance(value[0], bytes):
+            return opened(value[0]) if len(value) == 1 else list(map(opened, value))
+        return Image.open(io.BytesIO(value)) if isinstance(value, bytes) else value
+
+    call = {ARGUMENTS.get(key, key): opened(value) for key, value in CATALOG[name].call(request).items()}
+    if name == "h3-references":
+        from diffusers.modular_pipelines.minimax_h3.references import MiniMaxH3ImageReference
+
+        call["references"] = list(map(MiniMaxH3ImageReference, call.pop("image")))
+    generator = torch.Generator().manual_seed(call.pop("seed"))
+    return call | {"generator": generator, "output_type": "np"}
+
+
+def judged(name, request, **replaced):
+    """diffusers' frames, and any sound. `replaced` takes the place of some of the pipeline's components."""
+    if name not in CATALOG:
+        return families.diffusers_result(name, request)
+    judge = [cls for option, cls in CATALOG[name].judges.items() if option in request][-1]
+    pipeline, call = assemble(name, judge, **replaced), _arguments(name, request)
+    if judge.endswith("Blocks"):
+        if "guider" in pipeline.component_names and "guidance_scale" in call:
+            pipeline.guider.guidance_scale = call.pop("guidance_scale")
+        call["output_type"] = "pil" if "mask" in request else "np"
+    with small_references():
+        made = pipeline(**call)
+    made = made.values if judge.endswith("Blocks") else made
+    frames = np.asarray(next(made[key] for key in ("images", "videos", "frames") if key in made))
+    frames = frames if frames.dtype == np.uint8 else (frames * 255).round().astype(np.uint8)
+    sound = {"audio": made["audio"][0]} if "audio" in made else {}
+    return {"frames": torch.from_numpy(frames.reshape(-1, *frames.shape[-3:]))} | sound

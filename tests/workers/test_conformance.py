@@ -1,0 +1,56 @@
+"""Every family and workflow, from a folder that diffusers saved, against diffusers' own pipelines."""
+
+import functools
+
+import pytest
+
+from support.catalog import REQUESTS, judged, mask, run_requests
+from support.families import picture
+from support.stages import assert_differs, assert_matches
+
+OTHER = {
+    "prompt": "two red boats at night",
+    "negative_prompt": "sharp and bright",
+    "first_frame": picture(3),
+    "last_frame": picture(4),
+    "mask": mask((0, 0, 12, 24)),
+    "strength": 0.4,
+    "guidance_2": 6,
+}
+# One of each kind of input runs in `make test`.
+QUICK = {
+    ("flux", 1),
+    ("flux", 2),
+    ("z-image", 2),
+    ("qwen-image-2.1", 1),
+    ("qwen-image", 2),
+    ("wan22-i2v", 2),
+    ("h3", 2),
+}
+CASES = [
+    pytest.param(name, ranks, marks=() if (name, ranks) in QUICK else pytest.mark.slow)
+    for name in REQUESTS
+    for ranks in (1, 2)
+]
+
+
+@functools.lru_cache(1)
+def expected(name):
+    return [judged(name, request) for request in REQUESTS[name]]
+
+
+def altered(request):
+    """The request with each of its inputs changed in turn. Of several pictures, the last."""
+    changes = OTHER | {"image": [*request.get("image", ())[:-1], picture(5, (64, 64))]}
+    return [request | {key: value} for key, value in changes.items() if key in request]
+
+
+@pytest.mark.parametrize(("name", "ranks"), CASES)
+def test_the_stages_give_diffusers_result_and_other_inputs_would_not(tiny, rank_pool, name, ranks):
+    requests = REQUESTS[name]
+    others = altered(requests[0]) if ranks == 1 else []
+    for results in rank_pool.run(ranks, run_requests, tiny(name), requests + others):
+        for ours, theirs in zip(results, expected(name), strict=False):
+            assert_matches(ours, theirs)
+        for ours in results[len(requests) :]:
+            assert_differs(ours, expected(name)[0])

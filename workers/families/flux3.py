@@ -1,0 +1,47 @@
+"""FLUX 3 and its distilled model, from text and any references."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from ...api.model_info import ImageInput, ModelInfo
+from ..folder import PipelineFolder
+from .components import USUAL, Component, LanguageModel
+from .picture import PictureFamily
+
+SHIFT = 6.93  # of the scheduler that the blocks make for themselves
+
+
+class Flux3(PictureFamily):
+    name = "flux3"
+    pipelines = ("Flux3ModularPipeline", "Flux3DistilledModularPipeline")
+    flows = {"default": "text2image", "image": "image_conditioned"}
+    language_model = LanguageModel(layers=32)
+
+    def __init__(self, folder: PipelineFolder) -> None:
+        super().__init__(folder)
+        self.distilled = folder.skeleton("transformer").config.flow_map
+        self.blocks = "Flux3DistilledAutoBlocks" if self.distilled else "Flux3AutoBlocks"
+        if self.distilled:
+            self.schedulers = ("euler",)  # it predicts the whole jump to the next timestep
+
+    def components(self) -> Mapping[str, Component]:
+        return {name: part for name, part in USUAL.items() if name != "scheduler" or self.folder.has(name)}
+
+    def describe(self) -> ModelInfo:
+        defaults = {"steps": 16} if self.distilled else {"steps": 50, "guidance": 3.5, "negative_prompt": ""}
+        return self.picture_info(
+            defaults | {"max_sequence_length": 8192},
+            max_sequence_length=8192,
+            classifier_free=None if self.distilled else "always",
+            image=ImageInput(most=10, enlarge=False, min_side=self.step),
+        )
+
+    def own_scheduler(self) -> Any:
+        return super().own_scheduler() if "scheduler" in self.components() else self._stock_scheduler
+
+    @cached_property
+    def _stock_scheduler(self) -> Any:
+        from diffusers import FlowMatchEulerDiscreteScheduler
+
+        return FlowMatchEulerDiscreteScheduler(shift=SHIFT)

@@ -1,0 +1,39 @@
+"""Qwen-Image 2.1 and its Turbo, from text and any references. Its pictures have an alpha channel."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...api.model_info import ImageInput, ModelInfo
+from ...protos.v1.api_pb2 import GenerateRequest
+from ..folder import PipelineFolder
+from .components import PROCESSOR, USUAL, Component, LanguageModel
+from .picture import PictureFamily
+
+
+class QwenImage21(PictureFamily):
+    name = "qwen-image-2.1"
+    pipelines = ("QwenImage21Pipeline", "QwenImage21ModularPipeline", "QwenImage21TurboModularPipeline")
+    flows = {"default": "text2image", "image": "image_conditioned"}
+    language_model = LanguageModel(vision=True)
+    keeps_alpha = True
+    tile_above = 2048 * 2048
+
+    def __init__(self, folder: PipelineFolder) -> None:
+        super().__init__(folder)
+        self.sigmas = folder.index.get("sample_sigmas")  # the one schedule that a Turbo was distilled for
+        self.turbo = bool(self.sigmas) or folder.is_variant("Turbo")
+        self.blocks = "QwenImage21TurboAutoBlocks" if self.turbo else "QwenImage21AutoBlocks"
+
+    def components(self) -> Mapping[str, Component]:
+        return {name: part for name, part in USUAL.items() if name != "tokenizer"} | {"processor": PROCESSOR}
+
+    def describe(self) -> ModelInfo:
+        facts: dict[str, Any] = {"max_sequence_length": 0, "image": ImageInput(most=10, shape_from=-1)}
+        if not self.turbo:
+            facts |= {"optional": ("negative_prompt",), "classifier_free": "with a negative prompt"}
+            return self.picture_info({"steps": 40, "guidance": 1.0}, **facts)
+        steps = len(self.sigmas) if self.sigmas else 8
+        return self.picture_info({"steps": steps}, fixed_steps=bool(self.sigmas), **facts)
+
+    def inputs(self, request: GenerateRequest) -> dict[str, Any]:
+        return super().inputs(request) | {"sigmas": self.sigmas}

@@ -1,0 +1,57 @@
+"""diffusers' deterministic schedulers for flow models, by the names that a request gives them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ...protos.v1.api_pb2 import GenerateRequest
+
+CLASSES = {
+    "euler": "FlowMatchEulerDiscreteScheduler",
+    "unipc": "UniPCMultistepScheduler",
+    "dpm++": "DPMSolverMultistepScheduler",
+}
+# The settings that shape the schedule of noise. They stay the model's, whichever scheduler follows it.
+SCHEDULE = (
+    *("num_train_timesteps", "use_dynamic_shifting", "time_shift_type", "shift_terminal"),
+    *("base_shift", "max_shift", "base_image_seq_len", "max_image_seq_len"),
+)
+
+
+def make_scheduler(own: Any, request: GenerateRequest) -> Any:
+    """A new one for this request: the model's `own`, unless it asks for another or for another shift."""
+    import diffusers
+
+    name = "euler" if request.HasField("strength") else request.scheduler  # only that can noise a picture
+    cls, config = getattr(diffusers, CLASSES[name]) if name else type(own), own.config
+    if cls is not type(own):
+        config = _converted(config, multistep=name != "euler")
+    fixed = {"shift": request.flow_shift, "flow_shift": request.flow_shift, "use_dynamic_shifting": False}
+    changes = {key: value for key, value in fixed.items() if request.flow_shift and key in config}
+    scheduler = cls.from_config(config, **changes)
+    if cls is diffusers.UniPCMultistepScheduler:
+        _accept_lists(scheduler)
+    return scheduler
+
+
+def current_timestep(scheduler: Any) -> Any:
+    """The one being denoised, before any block has rounded it to the compute dtype."""
+    return scheduler.timesteps[scheduler.step_index or scheduler.begin_index or 0]
+
+
+def _converted(config: Mapping[str, Any], multistep: bool) -> dict[str, Any]:
+    shift = config["flow_shift"] if config.get("use_flow_sigmas") else config.get("shift", 1.0)
+    solver = {"flow_shift": shift, "use_flow_sigmas": True, "prediction_type": "flow_prediction"}
+    return {key: config[key] for key in SCHEDULE if key in config} | (solver if multistep else {"shift": shift})
+
+
+def _accept_lists(scheduler: Any) -> None:
+    """Some blocks give their sigmas as a list, which UniPC alone cannot compute with."""
+    stock = scheduler.set_timesteps
+
+    def set_timesteps(num_inference_steps: Any = None, device: Any = None, sigmas: Any = None, mu: Any = None) -> None:
+        stock(num_inference_steps, device, None if sigmas is None else np.array(sigmas), mu)
+        scheduler.set_begin_index(0)  # it would start a step late if its first two timesteps were equal
+
+    scheduler.set_timesteps = set_timesteps

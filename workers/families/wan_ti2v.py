@@ -1,0 +1,95 @@
+"""Wan2.2 TI2V-5B: one small model for video from text and optionally a first frame. diffusers has no blocks for it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ...api.model_info import Canvas, ModelInfo
+from ...api.options import MAX_FRAMES, MAX_SIDE
+from ...loader.errors import CheckpointError
+from ...protos.v1.api_pb2 import GenerateRequest
+from ..context import RequestContext
+from ..media.output import Media
+from .base import Family
+from .components import TWO_WAY_VAE, USUAL, Component
+from .schedulers import current_timestep
+from .steps import Steps, inserted
+from .wan import TEXT_LENGTH, Wan
+
+FRAME_RATE = 24
+
+
+class WanTI2V(Family):
+    name = "wan-ti2v"
+    pipelines = Wan.pipelines
+    blocks = "WanBlocks"
+    flows = {"default": None, "first_frame": None}
+    picture_inputs = {"first_frame": "resized_image"}
+    always_negative = True
+    schedulers = Wan.schedulers
+    encode_only = ("num_frames",)
+    tile_above = 1280 * 720
+
+    @classmethod
+    def claims(cls, index: Mapping[str, Any]) -> bool:
+        return super().claims(index) and bool(index.get("expand_timesteps"))
+
+    def components(self) -> Mapping[str, Component]:
+        return USUAL | {"vae": replace(TWO_WAY_VAE, float32=True)}  # as diffusers' documentation loads it
+
+    def describe(self) -> ModelInfo:
+        vae, config = self.folder.skeleton("vae").config, self.folder.skeleton("transformer").config
+        if vae.patch_size != 2 or config.in_channels != vae.z_dim:
+            raise CheckpointError(
+                f"{self.folder.name} sets expand_timesteps, as Wan2.2 TI2V-5B does, but its VAE or transformer "
+                "belongs to another Wan model"
+            )
+        step, stride = vae.scale_factor_spatial * config.patch_size[1], vae.scale_factor_temporal
+        defaults = {"steps": 50, "width": 832, "height": 480, "frames": 81, "guidance": 5.0}
+        return self.model_info(
+            defaults=defaults | {"max_sequence_length": TEXT_LENGTH},
+            optional=("negative_prompt", "first_frame"),
+            size_step=step,
+            canvas=Canvas(480, 832 * 480),
+            max_side=min(MAX_SIDE, config.rope_max_seq_len * step),
+            max_sequence_length=TEXT_LENGTH,
+            formats=("mp4", "safetensors", "png"),
+            frames=range(1, min(MAX_FRAMES + 1, config.rope_max_seq_len * stride), stride),
+            frame_rate=FRAME_RATE,
+            classifier_free="always",
+            warm_up={"steps": 2, "width": 2 * step, "height": 2 * step, "frames": stride + 1},
+        )
+
+    def steps(self, flow: str) -> Steps:
+        from diffusers.modular_pipelines.wan.encoders import WanVaeEncoderStep
+
+        from .wan_first_frame import KeepFirstFrame
+
+        steps = super().steps(flow)
+        if flow == "default":
+            return steps
+        loop = steps["denoise.denoise"].sub_blocks
+        loop.insert("first_frame_before", KeepFirstFrame(), 0)
+        loop["first_frame_after"] = KeepFirstFrame()
+        return inserted(steps, "denoise.input", {"vae_encoder": WanVaeEncoderStep()})
+
+    def pictures(self, request: GenerateRequest) -> dict[str, Any]:
+        return super().pictures(request) | {"num_frames": 1}  # the picture is encoded alone, not as a video's start
+
+    def prepare_denoise(self, context: RequestContext) -> None:
+        super().prepare_denoise(context)
+        # The blocks count these to size the latents, and so would miss that this VAE starts with patches of two.
+        vae = context.pipeline.vae
+        vae.temperal_downsample = [False, *vae.config.temperal_downsample]
+
+    def denoiser_overrides(self, context: RequestContext, given: Mapping[str, Any]) -> dict[str, Any]:
+        timestep = current_timestep(context.pipeline.scheduler)
+        if not context.request.HasField("first_frame"):
+            return {"timestep": timestep.expand(1)}
+        frames, height, width = given["hidden_states"].shape[2:]
+        by_token = timestep.repeat(frames, height * width // 4)
+        by_token[0] = 0  # the first frame has no noise
+        return {"timestep": by_token.view(1, -1)}
+
+    def media(self, state: Any) -> Media:
+        return Media.from_floats(state.get("videos")[0], FRAME_RATE)

@@ -1,0 +1,50 @@
+"""Z-Image and its Turbo, from text or from a picture."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from ...api.model_info import ImageInput, ModelInfo
+from ...api.options import MAX_SIDE
+from ..context import RequestContext
+from .components import USUAL, Component, LanguageModel
+from .picture import PictureFamily
+from .schedulers import current_timestep
+
+TURBO_SHIFT = 3.0  # its folder differs from the base model's only in this, which is 6 there
+TEXT_MULTIPLE = 32  # the transformer pads a prompt's tokens to this
+
+
+class ZImage(PictureFamily):
+    name = "z-image"
+    pipelines = ("ZImagePipeline", "ZImageImg2ImgPipeline", "ZImageModularPipeline")
+    blocks = "ZImageAutoBlocks"
+    flows = {"default": "text2image", "image": "image2image"}
+    samples_picture = True
+    language_model = LanguageModel()
+
+    @cached_property
+    def step(self) -> int:
+        return math.lcm(16, super().step)  # the blocks insist on 16 with any VAE
+
+    def components(self) -> Mapping[str, Component]:
+        return USUAL
+
+    def describe(self) -> ModelInfo:
+        # The positions that it has rotations for. The picture takes the one after the prompt's, which start from 1.
+        text, *sides = self.folder.skeleton("transformer").config.axes_lens
+        longest = (text - 2) // TEXT_MULTIPLE * TEXT_MULTIPLE
+        turbo = self.own_scheduler().config.get("shift") == TURBO_SHIFT
+        defaults = {"steps": 8, "guidance": 1.0} if turbo else {"steps": 50, "guidance": 6.0}
+        return self.picture_info(
+            defaults | {"negative_prompt": "", "max_sequence_length": min(512, longest)},
+            max_sequence_length=longest,
+            max_side=min(MAX_SIDE, min(sides) * self.step),
+            classifier_free="always",
+            image=ImageInput(strength_with="image"),
+        )
+
+    def denoiser_overrides(self, context: RequestContext, given: Mapping[str, Any]) -> dict[str, Any]:
+        # The modular loop computes this in the compute dtype, where the classic one keeps float32.
+        return {"t": (1000 - current_timestep(context.pipeline.scheduler).expand(1)) / 1000}
