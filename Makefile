@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-PACKAGES := api cli client cluster demo gateway kernels loader protos quantize workers
+PACKAGES := api cli client cluster demo gateway kernels loader planner protos quantize workers
 RELEASE := 1f90dc4
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=quadtone/protos=protos \

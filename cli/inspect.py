@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from .flags import MODEL_HELP, Json, ModelFlags
+from .flags import MODEL_HELP, Json, ModelFlags, RequestFlags, flag
 
 if TYPE_CHECKING:
     from ..loader.planning.plan import Plan
@@ -12,11 +12,28 @@ if TYPE_CHECKING:
 
 def inspect(
     model_flags: ModelFlags,
+    request_flags: RequestFlags,
     model: Annotated[str | None, typer.Argument(help=MODEL_HELP, show_default=False)] = None,
+    gpus: Annotated[int | None, flag("Plan for this many GPUs, which need not be here. Default: 1.", "N")] = None,
+    gpu: Annotated[str | None, flag("Their kind, such as h100, l40s or rtx4090.", "CARD")] = None,
+    gpu_memory: Annotated[float | None, flag("Each one's memory, for a card that is not known.", "GB")] = None,
+    gpu_link: Annotated[float | None, flag("How fast each can send to the others.", "GB/S")] = None,
     as_json: Json = False,
 ) -> None:
-    """Check a model from its file headers, and show what each rank would hold. No weights are read or downloaded."""
+    """Check a model from its file headers, and show what each rank would hold. No weights are read or downloaded.
+
+    With --gpus and --gpu, compare the ways to lay it out on them, for a request of the given size.
+    """
     config = model_flags.to_config(model=model)
+    if (gpus, gpu, gpu_memory, gpu_link) != (None,) * 4:
+        from ..planner.cards import find_card
+        from .layouts import show_layouts
+
+        card = find_card(gpu, gpu_memory, gpu_link)
+        show_layouts(config, request_flags.options(), 1 if gpus is None else gpus, card, as_json)
+        return
+    if given := request_flags.given():
+        raise ValueError(f"{', '.join(given)} describes a request to plan for; add --gpus N --gpu CARD")
 
     from ..kernels.backend import Target
     from ..loader.load import default_device

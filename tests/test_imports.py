@@ -18,8 +18,21 @@ MAY_IMPORT = {
     "client": {"api", "protos"},
     "cluster": {"api", "protos", "kernels", "loader", "workers", "gateway"},
     "quantize": {"api", "protos", "kernels", "loader", "workers"},
+    "planner": {"api", "protos", "kernels", "loader", "workers", "cluster"},
     "demo": set(),
-    "cli": {"api", "protos", "kernels", "loader", "workers", "gateway", "client", "cluster", "quantize", "demo"},
+    "cli": {
+        "api",
+        "protos",
+        "kernels",
+        "loader",
+        "workers",
+        "gateway",
+        "client",
+        "cluster",
+        "quantize",
+        "planner",
+        "demo",
+    },
 }
 LIBRARIES = {"ray": {"cluster"}, "torch": {"kernels", "loader", "workers", "cluster", "quantize", "demo", "cli"}}
 FILES = {

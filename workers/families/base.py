@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,15 @@ INPUTS = {
     "frames": "num_frames",
     "guidance": "guidance_scale",
 }
+
+USUAL_PROMPT_TOKENS = 256
+
+
+class TokenCounts(NamedTuple):
+    """How many tokens the denoiser reads."""
+
+    picture: int  # with any references
+    prompt: int
 
 
 class Family(ABC):
@@ -142,6 +151,13 @@ class Family(ABC):
     def embedded_timesteps(self, timesteps: Tensor, dtype: torch.dtype) -> Tensor:
         """The scheduler's timesteps as the transformer's embedder gets them, so that modulation can be done ahead."""
         return timesteps.to(dtype)
+
+    def token_counts(self, request: GenerateRequest, info: ModelInfo) -> TokenCounts:
+        """For the planner. A reference is taken to be as large as the result, and a prompt as long as it may be."""
+        frames = (request.frames - 1) // info.frames.step + 1 if request.frames else 1
+        references = 0 if request.HasField("strength") else len(request.image)
+        area = (request.width // info.size_step) * (request.height // info.size_step)
+        return TokenCounts(area * (frames + references), request.max_sequence_length or USUAL_PROMPT_TOKENS)
 
     def latent_grid(self, request: GenerateRequest, info: ModelInfo, latents: Tensor) -> Tensor:
         """The loop's latents as (channels, frames, height, width). Tokens are taken to be in reading order."""

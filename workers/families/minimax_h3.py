@@ -12,7 +12,7 @@ from ..context import RequestContext
 from ..folder import PipelineFolder
 from ..media.output import Media
 from ..media.sound import Sound
-from .base import Family
+from .base import USUAL_PROMPT_TOKENS, Family, TokenCounts
 from .components import DENOISER, PROCESSOR, SCHEDULER, USUAL, VAE, Component, LanguageModel
 
 FRAME_RATE, SHORTEST, LONGEST = 24, 5, 15  # seconds
@@ -94,6 +94,20 @@ class MiniMaxH3(Family):
         super().prepare_encode(context)
         if short_edge := self.folder.index.get("reference_image_short_edge"):
             context.pipeline.register_to_config(reference_image_short_edge=short_edge)
+
+    def token_counts(self, request: GenerateRequest, info: ModelInfo) -> TokenCounts:
+        from diffusers.modular_pipelines.minimax_h3.modular_pipeline import (
+            audio_latent_num_frames,
+            video_latent_num_frames,
+        )
+
+        vae = self.folder.skeleton("vae")
+        frames = video_latent_num_frames(request.frames, vae.config.clip_length, vae.tokens_chunk_size)
+        frames += request.HasField("first_frame") + request.HasField("last_frame")
+        area = request.width * request.height // info.size_step**2
+        return TokenCounts(
+            area * frames + 2 * audio_latent_num_frames(request.frames), USUAL_PROMPT_TOKENS
+        )  # in stereo
 
     def media(self, state: Any) -> Media:
         sound = Sound(state.get("audio")[0].cpu().numpy(), state.get("sampling_rate"))

@@ -1,0 +1,45 @@
+"""The most bytes that torch's CPU allocator holds, beyond the weights, while two blocks of full width run."""
+
+import math
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from parallel.cases import CASES, PROMPT_TOKENS
+from quadtone.api.mesh import Mesh
+from quadtone.loader.fill import fill
+from quadtone.loader.shard import Ranks
+from quadtone.planner.work import Denoiser
+from quadtone.workers.families.base import TokenCounts
+
+CPU = torch.device("cpu")
+# Each model's depth, and two sizes of picture or video with their grids of tokens.
+RUNS = {
+    "FLUX.1": ({"num_layers": 1, "num_single_layers": 1}, {"512×512": (1, 32, 32), "768×768": (1, 48, 48)}),
+    "Wan 14B": ({"num_layers": 1}, {"416×240, 9 frames": (3, 15, 26), "832×480, 5 frames": (2, 30, 52)}),
+    "Qwen-Image": ({"num_layers": 1}, {"512×512": (1, 32, 32), "768×768": (1, 48, 48)}),
+}
+
+
+def peak_bytes(model: Any, inputs: dict[str, Any]) -> int:
+    with torch.no_grad(), torch.profiler.profile(profile_memory=True) as profile:
+        model(**inputs)
+    events = (event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]")
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def measure(small: bool) -> list[dict[str, object]]:
+    rows: list[dict[str, object]] = []
+    for name, (depth, sizes) in RUNS.items():
+        narrow = {"num_attention_heads": 2} | ({"ffn_dim": 704} if name == "Wan 14B" else {})
+        plan = CASES[name].plan(Ranks(), CPU, "float32", **depth, **narrow if small else {})
+        denoisers = {size: Denoiser(plan, TokenCounts(math.prod(grid), PROMPT_TOKENS)) for size, grid in sizes.items()}
+        fill(plan, CPU)
+        for size, grid in sizes.items():
+            peak = peak_bytes(plan.model, CASES[name].inputs(grid, CPU, torch.float32))
+            estimate = denoisers[size].work(Mesh()).activation_bytes
+            megabytes = {"Measured, MB": round(peak / 1e6), "Planner, MB": round(estimate / 1e6)}
+            rows.append({"Model": name, "Size": size, **megabytes, "Ratio": round(estimate / peak, 2)})
+        del plan  # before the next model's weights arrive
+    return rows

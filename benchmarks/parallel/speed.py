@@ -1,0 +1,59 @@
+"""Times a FLUX of one double and two single blocks, the real proportion, on one rank and on two."""
+
+import os
+import statistics
+import tempfile
+from multiprocessing.queues import SimpleQueue
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from timing import interleave, speedup
+
+from parallel.cases import CASES, PROMPT_TOKENS
+from quadtone.kernels.synthetic import relative_error
+from quadtone.loader.fill import fill
+from quadtone.loader.shard import Ranks
+from quadtone.workers.parallel.sequence import divide_sequence
+
+CPU, ROUNDS = torch.device("cpu"), 3
+
+
+def _rank(rank: int, store: Path, small: bool, results: "SimpleQueue[dict[str, object]]") -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    dist.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=2)
+    case, side = CASES["FLUX.1"], 4 if small else 32
+    plan = case.plan(Ranks(), CPU, "float32", num_layers=1, num_single_layers=2, num_attention_heads=2 if small else 24)
+    fill(plan, CPU)
+    inputs, whole, outputs = case.inputs((1, side, side), CPU, torch.float32), [True], {}
+    # A prefill is not divided, so one set of weights serves both sides.
+    setattr(plan.architecture, "is_prefill", lambda _: whole[0])  # noqa: B010
+    divide_sequence(plan.architecture, Ranks.of(dist.group.WORLD))
+
+    def run(ranks: int) -> None:
+        whole[0] = ranks == 1
+        if rank < ranks:
+            outputs[ranks] = plan.model(**inputs).sample
+        dist.barrier()
+
+    seconds = interleave({"one": lambda: run(1), "two": lambda: run(2)}, ROUNDS)
+    if rank == 0:
+        results.put(
+            {
+                "Tokens": side * side + PROMPT_TOKENS,
+                "One rank, s": round(statistics.median(seconds["one"]), 2),
+                "SP 2, s": round(statistics.median(seconds["two"]), 2),
+                "Speed-up": round(speedup(seconds["two"], seconds["one"]), 2),
+                "Relative difference": f"{relative_error(outputs[2], outputs[1]):.0e}",
+            }
+        )
+    dist.destroy_process_group()
+
+
+def measure(small: bool) -> list[dict[str, object]]:
+    results = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_rank, (Path(folder) / "store", small, results), nprocs=2)
+    return [results.get()]
