@@ -19,7 +19,6 @@ PROMPT_LAYERS = (
     *("*.audio_attn*", "*.audio_ff.*", "*.audio_to_video_attn.to_[kv]", "*.video_to_audio_attn.to_[qo]*"),
     *("token_refiner.*", "context_refiner.*", "txt_mode_blocks.*", "text_fusion.*"),
 )
-MODULATION = ("*.norm*.linear", "*_mod.1", "*.adaln*", "*.adaLN*")
 # How many times faster than bfloat16 a card multiplies at each precision, if it can at all.
 SPEED_UP = {"W8A8": 2, "W4A8": 2, "W4A4": 4}
 # Tensors of a token's width that an uncompiled block keeps while it runs: its input, norms and residuals.
@@ -69,7 +68,7 @@ class Denoiser:
             joint = not any(_matches(name, PROMPT_LAYERS) for name in layers)
             sums = {layer.parent or name: name for name, layer in layers.items()}.values()  # parts share one
             for name, layer in layers.items():
-                if not _matches(name, MODULATION):
+                if not architecture.is_modulation(name):
                     outputs, inputs = layer.window.shape
                     summed = name in sums and architecture.split(layer.parent or name, outputs, 2).kind == "row"
                     speed = SPEED_UP.get(layer.choice.problem.precision, 1)

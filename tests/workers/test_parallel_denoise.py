@@ -106,3 +106,24 @@ def test_a_model_that_declares_no_plan_is_refused_by_name(tiny_flux, monkeypatch
     monkeypatch.setattr("quadtone.loader.architectures.flux.Flux.sequence", None)
     with pytest.raises(CheckpointError, match="--sp is not supported for this flux model"):
         check(tiny_flux, denoise=Mesh(sp=2))
+
+
+@pytest.mark.slow
+def test_sp_composes_with_compiling_fp8_attention_and_a_cache(tiny, rank_pool):
+    def run(group, folder, jobs, options):
+        from torch._dynamo.utils import counters
+
+        stage, results = stage_of(folder, "denoise", group, Mesh(sp=2), **options), []
+        for job in jobs:
+            results.append((denoise(stage, job), counters["stats"]["unique_graphs"]))
+        return results
+
+    encoder = stage_of(folder := tiny("wan21"), "encode")
+    request = odd_request("wan21", encoder.model.info)
+    jobs = [encoded(encoder, one) for one in (request, request | {"width": 112, "cache": "sea:100"})]
+    exact = denoise_all(None, folder, Mesh(), jobs)
+    rounded = denoise_all(None, folder, Mesh(), jobs, {"attention": "fp8"})
+    for results in rank_pool.run(2, run, folder, jobs, {"attention": "fp8", "compile": True}):
+        assert 0 < results[0][1] == results[1][1], "another size compiled again"
+        for (ours, _), alone, expected in zip(results, rounded, exact, strict=True):
+            assert 0.5 < worst_error(ours, expected) / worst_error(alone, expected) < 1.5
