@@ -126,7 +126,7 @@ def _library(cls: str) -> str:
 
 
 def _draw(key: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    if len(shape) == 1:
+    if len(shape) == 1 or device.type == "meta":
         return torch.full(shape, float(key.endswith("weight")), dtype=torch.bfloat16, device=device)
     values = torch.randn(shape, generator=torch.Generator(device).manual_seed(zlib.crc32(key.encode())), device=device)
     return values.mul_(values[0].numel() ** -0.5).bfloat16()

@@ -22,7 +22,8 @@ PROMPT_LAYERS = (
 # How many times faster than bfloat16 a card multiplies at each precision, if it can at all.
 SPEED_UP = {"W8A8": 2, "W4A8": 2, "W4A4": 4}
 # Tensors of a token's width that an uncompiled block keeps while it runs: its input, norms and residuals.
-KEPT_STATES = 5.5
+# The number is fitted to the peaks that benchmarks/parallel measures.
+KEPT_STATES = 6.5
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Denoiser:
             for one in self._attentions
             if one.exchanged
         ]
-        state = max(one.rows * min(one.inputs, one.outputs) for one in self._linears if one.inputs != one.outputs)
+        state = max(one.rows * min(one.inputs, one.outputs) for one in self._linears)
         # A block peaks in its widest layer, whose output is there twice, or with Q, K and V sent and received.
         inner = 2 * max(one.rows * one.outputs for one in self._linears)
         if sp > 1:

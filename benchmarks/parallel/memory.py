@@ -1,4 +1,4 @@
-"""The most bytes that torch's CPU allocator holds, beyond the weights, while two blocks of full width run."""
+"""The most bytes that torch's CPU allocator holds, beyond the weights, while one full-width block of each kind runs."""
 
 import math
 from itertools import accumulate

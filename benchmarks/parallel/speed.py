@@ -13,21 +13,18 @@ from timing import interleave, speedup
 from parallel.cases import CASES, PROMPT_TOKENS
 from quadtone.kernels.synthetic import relative_error
 from quadtone.loader.fill import fill
+from quadtone.loader.planning.plan import Plan
 from quadtone.loader.shard import Ranks
 from quadtone.workers.parallel.sequence import divide_sequence
 
 CPU, ROUNDS = torch.device("cpu"), 3
 
 
-def _rank(rank: int, store: Path, small: bool, results: "SimpleQueue[dict[str, object]]") -> None:
+def _rank(rank: int, plan: Plan, side: int, store: Path, results: "SimpleQueue[dict[str, object]]") -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
-    torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     dist.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=2)
-    case, side = CASES["FLUX.1"], 4 if small else 32
-    plan = case.plan(Ranks(), CPU, "float32", num_layers=1, num_single_layers=2, num_attention_heads=2 if small else 24)
-    fill(plan, CPU)
-    inputs, whole, outputs = case.inputs((1, side, side), CPU, torch.float32), [True], {}
+    inputs, whole, outputs = CASES["FLUX.1"].inputs((1, side, side), CPU, torch.float32), [True], {}
     # A prefill is not divided, so one set of weights serves both sides.
     setattr(plan.architecture, "is_prefill", lambda _: whole[0])  # noqa: B010
     divide_sequence(plan.architecture, Ranks.of(dist.group.WORLD))
@@ -53,7 +50,12 @@ def _rank(rank: int, store: Path, small: bool, results: "SimpleQueue[dict[str, o
 
 
 def measure(small: bool) -> list[dict[str, object]]:
-    results = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    torch.set_num_threads(1)
+    sizes = {"num_layers": 1, "num_single_layers": 2, "num_attention_heads": 2 if small else 24}
+    plan = CASES["FLUX.1"].plan(Ranks(), CPU, "float32", **sizes)
+    fill(plan, CPU)
+    results = torch.multiprocessing.get_context("fork").SimpleQueue()  # forked, so that the weights are there once
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_rank, (Path(folder) / "store", small, results), nprocs=2)
+        arguments = plan, 4 if small else 32, Path(folder) / "store", results
+        torch.multiprocessing.start_processes(_rank, arguments, nprocs=2, start_method="fork")
     return [results.get()]

@@ -2,6 +2,7 @@
 
 import math
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,8 @@ from torch.utils.flop_counter import flop_registry
 
 from parallel.cases import CASES, PROMPT_TOKENS, Case, Grid
 from quadtone.api.mesh import Mesh
+from quadtone.kernels.linear import choose
+from quadtone.loader import stored
 from quadtone.loader.fill import fill
 from quadtone.loader.shard import Ranks
 from quadtone.planner.work import Denoiser
@@ -49,7 +52,8 @@ def count(case: Case, grid: Grid, mesh: Mesh, **config: int) -> Counter:
     try:
         ranks = Ranks.of(dist.group.WORLD)
         plan = case.plan(ranks if mesh.tp > 1 else Ranks(), META, "bfloat16", **config)
-        fill(plan, META)
+        with mock.patch.object(stored, "_check_values"), mock.patch.object(choose, "_fault", return_value=None):
+            fill(plan, META)  # those two checks need values
         if mesh.sp > 1:
             divide_sequence(plan.architecture, ranks)
         with torch.no_grad(), Counter(mesh.size) as counter:
