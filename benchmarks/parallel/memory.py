@@ -1,4 +1,4 @@
-"""The most bytes that torch's CPU allocator holds, beyond the weights, while one full-width block of each kind runs."""
+"""The most bytes that torch's CPU allocator holds, beyond the weights, while one block of each kind runs."""
 
 import math
 from itertools import accumulate
@@ -14,11 +14,16 @@ from quadtone.planner.work import Denoiser
 from quadtone.workers.families.base import TokenCounts
 
 CPU = torch.device("cpu")
-# Each model's depth, and two sizes of picture or video with their grids of tokens.
+# Each model at a quarter of its width, and two sizes of picture or video with their grids of tokens.
+QUARTER = {"num_layers": 1, "num_attention_heads": 6}
+SQUARES = {"512×512": (1, 32, 32), "1024×1024": (1, 64, 64)}
 RUNS = {
-    "FLUX.1": ({"num_layers": 1, "num_single_layers": 1}, {"512×512": (1, 32, 32), "768×768": (1, 48, 48)}),
-    "Wan 14B": ({"num_layers": 1}, {"416×240, 9 frames": (3, 15, 26), "832×480, 5 frames": (2, 30, 52)}),
-    "Qwen-Image": ({"num_layers": 1}, {"512×512": (1, 32, 32), "768×768": (1, 48, 48)}),
+    "FLUX.1": (QUARTER | {"num_single_layers": 1}, SQUARES),
+    "Wan 14B": (
+        QUARTER | {"num_attention_heads": 10, "ffn_dim": 3456},
+        {"416×240, 9 frames": (3, 15, 26), "832×480, 5 frames": (2, 30, 52)},
+    ),
+    "Qwen-Image": (QUARTER, SQUARES),
 }
 
 
@@ -31,9 +36,8 @@ def peak_bytes(model: Any, inputs: dict[str, Any]) -> int:
 
 def measure(small: bool) -> list[dict[str, object]]:
     rows: list[dict[str, object]] = []
-    for name, (depth, sizes) in RUNS.items():
-        narrow = {"num_attention_heads": 2} | ({"ffn_dim": 704} if name == "Wan 14B" else {})
-        plan = CASES[name].plan(Ranks(), CPU, "float32", **depth, **narrow if small else {})
+    for name, (config, sizes) in list(RUNS.items())[: 1 if small else None]:
+        plan = CASES[name].plan(Ranks(), CPU, "float32", **config)
         denoisers = {size: Denoiser(plan, TokenCounts(math.prod(grid), PROMPT_TOKENS)) for size, grid in sizes.items()}
         fill(plan, CPU)
         for size, grid in sizes.items():
@@ -41,5 +45,4 @@ def measure(small: bool) -> list[dict[str, object]]:
             estimate = denoisers[size].work(Mesh()).activation_bytes
             megabytes = {"Measured, MB": round(peak / 1e6), "Planner, MB": round(estimate / 1e6)}
             rows.append({"Model": name, "Size": size, **megabytes, "Ratio": round(estimate / peak, 2)})
-        del plan  # before the next model's weights arrive
     return rows

@@ -3,6 +3,7 @@
 import os
 import statistics
 import tempfile
+import time
 from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 
@@ -29,10 +30,14 @@ def _rank(rank: int, plan: Plan, side: int, store: Path, results: "SimpleQueue[d
     setattr(plan.architecture, "is_prefill", lambda _: whole[0])  # noqa: B010
     divide_sequence(plan.architecture, Ranks.of(dist.group.WORLD))
 
+    busy: dict[int, list[float]] = {1: [], 2: []}  # processor time, which other programs do not lengthen
+
     def run(ranks: int) -> None:
         whole[0] = ranks == 1
+        start = time.process_time()
         if rank < ranks:
             outputs[ranks] = plan.model(**inputs).sample
+        busy[ranks].append(time.process_time() - start)
         dist.barrier()
 
     seconds = interleave({"one": lambda: run(1), "two": lambda: run(2)}, ROUNDS)
@@ -43,6 +48,7 @@ def _rank(rank: int, plan: Plan, side: int, store: Path, results: "SimpleQueue[d
                 "One rank, s": round(statistics.median(seconds["one"]), 2),
                 "SP 2, s": round(statistics.median(seconds["two"]), 2),
                 "Speed-up": round(speedup(seconds["two"], seconds["one"]), 2),
+                "By processor time": round(speedup(busy[2][1:], busy[1][1:]), 2),
                 "Relative difference": f"{relative_error(outputs[2], outputs[1]):.0e}",
             }
         )
@@ -56,6 +62,6 @@ def measure(small: bool) -> list[dict[str, object]]:
     fill(plan, CPU)
     results = torch.multiprocessing.get_context("fork").SimpleQueue()  # forked, so that the weights are there once
     with tempfile.TemporaryDirectory() as folder:
-        arguments = plan, 4 if small else 32, Path(folder) / "store", results
+        arguments = plan, 4 if small else 24, Path(folder) / "store", results
         torch.multiprocessing.start_processes(_rank, arguments, nprocs=2, start_method="fork")
     return [results.get()]
