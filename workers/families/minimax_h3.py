@@ -103,11 +103,10 @@ class MiniMaxH3(Family):
 
         vae = self.folder.skeleton("vae")
         frames = video_latent_num_frames(request.frames, vae.config.clip_length, vae.tokens_chunk_size)
-        frames += request.HasField("first_frame") + request.HasField("last_frame")
+        frames += request.HasField("first_frame") + request.HasField("last_frame") + len(request.image)
         area = request.width * request.height // info.size_step**2
-        return TokenCounts(
-            area * frames + 2 * audio_latent_num_frames(request.frames), USUAL_PROMPT_TOKENS
-        )  # in stereo
+        stereo = 2 * audio_latent_num_frames(request.frames)
+        return TokenCounts(area * frames + stereo, USUAL_PROMPT_TOKENS)
 
     def media(self, state: Any) -> Media:
         sound = Sound(state.get("audio")[0].cpu().numpy(), state.get("sampling_rate"))
