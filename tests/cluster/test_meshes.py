@@ -16,7 +16,7 @@ def test_killing_one_rank_of_a_tp_sp_group_mid_request_gives_the_same_bytes(tiny
     request, steps = {"prompt": "a heron", "seed": 1, "steps": 40, "width": 20, "height": 12, "cache": "sea"}, []
 
     def kill_once(event):
-        if event.steps:
+        if event.steps and steps[-1:] != [event.step]:  # a silent stream repeats its last event
             steps.append(event.step)
             if steps == [1, 2, 3]:
                 victim.kill()

@@ -6,6 +6,7 @@ from typing import Any
 from ...api.model_info import ImageInput, ModelInfo
 from ...protos.v1.api_pb2 import GenerateRequest
 from ..folder import PipelineFolder
+from .base import TokenCounts
 from .components import PROCESSOR, USUAL, Component, LanguageModel
 from .picture import PictureFamily
 
@@ -34,6 +35,10 @@ class QwenImage21(PictureFamily):
             return self.picture_info({"steps": 40, "guidance": 1.0}, **facts)
         steps = len(self.sigmas) if self.sigmas else 8
         return self.picture_info({"steps": steps}, fixed_steps=bool(self.sigmas), **facts)
+
+    def token_counts(self, request: GenerateRequest, info: ModelInfo) -> TokenCounts:
+        picture, prompt = super().token_counts(request, info)
+        return TokenCounts(4 * picture, prompt)  # a token is one latent pixel, and a size step is two
 
     def inputs(self, request: GenerateRequest) -> dict[str, Any]:
         return super().inputs(request) | {"sigmas": self.sigmas}
