@@ -1,9 +1,12 @@
 """Random layers of any scheme, for checking and timing back ends."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from .backend import Problem
+from .schemes import Fp8
 from .schemes.base import Weight
 
 
@@ -27,6 +30,18 @@ def random_weight(problem: Problem, device: torch.device | str = "cpu", seed: in
     layout = problem.scheme.layout
     typed = {name: tensor.to(layout[name].dtype or problem.dtype) for name, tensor in tensors.items()}
     return Weight(problem.scheme, n, k, typed)
+
+
+def with_shared_scales(weight: Weight) -> Weight | None:
+    """The layer with scales shared as in most checkpoints, which a back end may run another way. None without any."""
+    tensors = dict(weight.tensors)
+    if "outer" in tensors:
+        tensors["outer"] = tensors["outer"].mean().repeat(weight.out_features)
+    elif isinstance(weight.scheme, Fp8) and weight.scheme.group:
+        tensors["scales"] = tensors["scales"][::128].repeat_interleave(128, 0)[: weight.out_features]
+    else:
+        return None
+    return replace(weight, tensors=tensors)
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -1,20 +1,21 @@
-"""FP8 attention: its definition in plain torch, its custom op, and the choice of a kernel for it."""
+"""FP8 attention: its custom op, and the choice of a kernel for it."""
 
 import functools
 import logging
-import math
 
 import torch
 from torch import Tensor
 
 from ..backend import BackendError, Target
 from ..linear.check import CLOSE, LOOSE, Finding, examine, installed
-from ..linear.gpu.hardware import capability, has_fp8, two_sum_step
-from ..numbers import E4M3_MAX, divide, to_e4m3
+from ..linear.gpu.hardware import capability, has_fp8
+from ..linear.gpu.tiles import tile_for
 from ..synthetic import relative_error
-from . import PROBABILITY_BITS
+from .library import flashinfer_attention
+from .reference import reference_attention
 
 WIDEST_HEAD = 128
+LONG_CHECK = 32768  # keys
 
 _log = logging.getLogger(__name__)
 
@@ -55,22 +56,36 @@ def choose_attention(device: torch.device) -> str:
 
 
 def check_attention(kernel: str, device: torch.device) -> Finding:
-    """Compare a kernel with the reference on ragged lengths and off-centre keys, with and without a mask."""
+    """Compare a kernel with the reference on ragged lengths and off-centre keys, with and without a mask, and then on
+    as many keys as a video has.
+    """
+    generator, step = torch.Generator().manual_seed(0), _keys_at_a_time(Target.of(device))
 
-    def error() -> float:
-        generator = torch.Generator().manual_seed(0)
-        q, k, v = (torch.randn(2, n, 2, 128, generator=generator).bfloat16().transpose(1, 2) for n in (70, 300, 300))
-        k, step, errors = k + 3, two_sum_step(Target.of(device)), []
-        for keep in (None, torch.rand(2, 300, generator=generator) < 0.7):
-            there = None if keep is None else keep.to(device)
-            actual = _fp8_attention(q.to(device), k.to(device), v.to(device), there, 0.1, kernel)
-            errors.append(relative_error(actual.cpu(), reference_attention(q, k, v, keep, 0.1, step)))
-        return float(torch.tensor(errors).max())
+    def normal(batch: int, heads: int, *lengths: int) -> list[Tensor]:
+        return [torch.randn(batch, n, heads, 128, generator=generator).bfloat16().transpose(1, 2) for n in lengths]
 
-    # FlashInfer rounds probabilities against the running top, not the tile's.
-    limit = LOOSE if kernel == "flashinfer" else CLOSE
+    def error(q: Tensor, k: Tensor, v: Tensor, keep: Tensor | None = None) -> float:
+        there = None if keep is None else keep.to(device)
+        actual = _fp8_attention(q.to(device), k.to(device), v.to(device), there, 0.1, kernel)
+        return relative_error(actual.cpu(), reference_attention(q, k, v, keep, 0.1, step))
+
+    def short() -> float:
+        (q, k, v), keep = normal(2, 2, 70, 300, 300), torch.rand(2, 300, generator=generator) < 0.7
+        return float(torch.tensor([error(q, k + 3, v), error(q, k + 3, v, keep)]).max())
+
+    def long() -> float:
+        # The queries prefer the half of the keys whose values are offset upwards, so the terms of each sum have one
+        # sign even after centring. That is where a narrow accumulator loses them.
+        (q, k, v), side = normal(1, 1, 16, LONG_CHECK, LONG_CHECK), torch.linspace(1, -1, LONG_CHECK).sign()[:, None]
+        return error(q + 1, k + side.bfloat16() / 4, v + side.bfloat16())
+
     with torch.device("cpu"):
-        return examine(error, limit)
+        # FlashInfer rounds probabilities against the running top, not the tile's. Over many keys that averages out.
+        first = examine(short, LOOSE if kernel == "flashinfer" else CLOSE)
+        if first.fault or kernel == "reference":
+            return first
+        second = examine(long, CLOSE)
+    return second if second.fault or second.error / second.limit > first.error / first.limit else first
 
 
 def attention(
@@ -95,39 +110,8 @@ def attention(
     return _fp8_attention(query, key, value, keep, scale or query.shape[3] ** -0.5, kernel).transpose(1, 2)
 
 
-def reference_attention(q: Tensor, k: Tensor, v: Tensor, keep: Tensor | None, scale: float, step: int) -> Tensor:
-    """(B, H, L, D) in, (B, L, H, D) out, taking `step` keys at a time.
-
-    Keys where `keep` (B, L) is false play no part, even in the scales.
-    """
-    kept = k.new_ones((k.shape[0], k.shape[2]), dtype=torch.bool) if keep is None else keep
-    real = kept[:, None, :, None]
-    keys, values = (torch.where(real, x.float(), 0.0) for x in (k, v))
-    # Softmax ignores a vector added to every key, and FP8 would spend its precision on one.
-    keys = torch.where(real, keys - keys.sum(2, keepdim=True) / real.sum(2, keepdim=True).clamp(min=1), 0.0)
-    queries, keys, values = (
-        _round_heads(q.float()) * (scale * math.log2(math.e)),
-        _round_heads(keys),
-        _round_heads(values),
-    )
-
-    top = queries.new_full((*q.shape[:3], 1), -1e30)
-    mass, total = torch.zeros_like(top), torch.zeros_like(queries)
-    for start in range(0, k.shape[2], step):
-        tile = slice(start, start + step)
-        scores = (queries @ keys[:, :, tile].mT).masked_fill(~kept[:, None, None, tile], -math.inf)
-        tile_top = scores.amax(3, keepdim=True).clamp(min=-1e30)
-        weights = (scores - tile_top + PROBABILITY_BITS).exp2()
-        new_top = torch.maximum(top, tile_top)
-        old_share, new_share, top = (top - new_top).exp2(), (tile_top - new_top).exp2(), new_top
-        mass = mass * old_share + weights.sum(3, keepdim=True) * new_share
-        total = total * old_share + to_e4m3(weights).float() @ values[:, :, tile] * new_share
-    return divide(total, mass).to(q.dtype).transpose(1, 2).contiguous()
-
-
-def _round_heads(x: Tensor) -> Tensor:
-    scales = x.abs().amax((2, 3), keepdim=True) / E4M3_MAX
-    return to_e4m3(divide(x, scales)).float() * scales
+def _keys_at_a_time(target: Target) -> int:
+    return tile_for("attend", target).columns
 
 
 def _fits(q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -151,12 +135,12 @@ def _masks_whole_keys(mask: Tensor) -> bool:
 def _fp8_attention(q: Tensor, k: Tensor, v: Tensor, keep: Tensor | None, scale: float, kernel: str) -> Tensor:
     target = Target.of(q.device)
     if kernel == "reference":
-        return reference_attention(q, k, v, keep, scale, two_sum_step(target))
-    from .triton_attention import flashinfer_attention, triton_attention
+        return reference_attention(q, k, v, keep, scale, _keys_at_a_time(target))
+    from .triton_attention import triton_attention
 
     with torch.cuda.device_of(q):
         if kernel == "flashinfer" and keep is None and q.shape[3] in (64, 128) and q.dtype.itemsize == 2:
-            return flashinfer_attention(q, k, v, scale, target)
+            return flashinfer_attention(q, k, v, scale)
         return triton_attention(q, k, v, None if keep is None else keep.to(torch.uint8).contiguous(), scale, target)
 
 

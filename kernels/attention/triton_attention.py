@@ -1,126 +1,165 @@
-"""Attention on FP8 tensor cores: our kernel, and FlashInfer's behind our quantizer. `kernels.attention` defines it."""
+"""Attention on FP8 tensor cores. `reference.py` defines it."""
 
 import math
 
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..backend import Target
-from ..linear.gpu.hardware import FNUZ, byte_type, stages, two_sum_step
-from . import PROBABILITY_BITS
-from .triton_attention_inputs import quantize_heads
+from ..linear.gpu.hardware import FNUZ, byte_type, capability
+from ..linear.gpu.tiles import tile_for
+from .reference import BITS
+from .triton_attention_inputs import head_index, quantize_tiles, scale_below, tokens
 
-_QUERIES = tl.constexpr(128)
 _NOTHING = tl.constexpr(-1e30)  # the top score when no key counts. Finite, so that two of them can be subtracted
+_NEGLIGIBLE = tl.constexpr(30.0)  # bits below the largest term so far, from where a tile may lose its precision
 
 
 def triton_attention(q: Tensor, k: Tensor, v: Tensor, keep: Tensor | None, scale: float, target: Target) -> Tensor:
     """(B, H, L, D) in, (B, L, H, D) out."""
-    (batch, heads, queries, width), keys, byte = q.shape, k.shape[2], byte_type(target)
-    step = two_sum_step(target)
-    # Padded with zeros to whole tiles, so that the loop's loads need no masks.
-    tiles, padded_keys = triton.cdiv(queries, _QUERIES.value), triton.cdiv(keys, step) * step
-    padded_width = max(32, triton.next_power_of_2(width))
-    q8 = q.new_empty((batch, heads, tiles * _QUERIES.value, padded_width), dtype=byte)
-    k8 = q.new_empty((batch, heads, padded_keys, padded_width), dtype=byte)
-    # FP8 tensor cores want both operands contiguous along the sum, which for V is over keys.
-    v8 = q.new_empty((batch, heads, padded_width, padded_keys), dtype=byte)
-    scales = quantize_heads(q, None, q8), quantize_heads(k, keep, k8, center=True), quantize_heads(v, keep, v8.mT)
+    (batch, heads, queries, width), byte, tile = q.shape, byte_type(target), tile_for("attend", target)
+    q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
+    bits = BITS - (byte == FNUZ)
+    inputs = quantize_tiles(k, v, keep, byte, tile.columns, bits)
     out = q.new_empty(batch, queries, heads, width)
-    _attend[tiles, heads, batch](
-        q8,
-        k8,
-        v8,
-        *scales,
-        keep,
+    _attend[triton.cdiv(queries, tile.rows), heads, batch](
+        q,
+        q.stride()[:3],
+        # From Hopper on, the copy engine (TMA) loads these. Elsewhere Triton turns them into ordinary loads.
+        *(TensorDescriptor.from_tensor(x.flatten(0, 3), list(x.shape[3:])) for x in (inputs.keys, inputs.values)),
+        inputs.facts,
+        inputs.biases,
+        inputs.centers,
         out,
         scale * math.log2(math.e),
         queries,
-        keys,
-        padded_keys,
-        step,
-        PROBABILITY_BITS - (byte == FNUZ),
-        width,
-        padded_width,
-        num_warps=8,
-        num_stages=stages(target),
+        k.shape[2],
+        QUERIES=tile.rows,
+        KEYS=tile.columns,
+        BITS=bits,
+        WIDTH=width,
+        PADDED=inputs.keys.shape[4],
+        OVERLAP=capability(target) == 90,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
     return out
 
 
-def flashinfer_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, target: Target) -> Tensor:
-    """FP8 attention by FlashInfer's Hopper kernel, which takes no mask, and heads of 64 or 128."""
-    from flashinfer import single_prefill_with_kv_cache
+@triton.jit
+def _softmax(
+    scores: tl.tensor, scale: tl.tensor, value_bits: tl.tensor, state: tl.tuple, BITS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tuple]:
+    """A tile's probabilities, the factor that brings earlier sums to their unit, and the new state.
 
-    q8, k8, v8 = (x.new_empty(x.transpose(1, 2).shape, dtype=byte_type(target)) for x in (q, k, v))
-    q_scales = quantize_heads(q, None, q8.transpose(1, 2))
-    k_scales = quantize_heads(k, None, k8.transpose(1, 2), center=True)
-    v_scales = quantize_heads(v, None, v8.transpose(1, 2))
-    out = q.new_empty(q8.shape)
-    for i in range(len(q)):
-        out[i] = single_prefill_with_kv_cache(
-            q8[i], k8[i], v8[i], q_scales[i], k_scales[i], v_scales[i], o_dtype=q.dtype, sm_scale=scale, backend="fa3"
-        )
-    return out
+    Sums are kept in the unit of the latest tile, 2^unit, so that adding its product is one instruction an element.
+    `value_bits` is the logarithm of the tile's scale for values, and `peak` is the largest unit so far.
+    """
+    unit, peak, mass = state
+    own = tl.maximum(tl.max(scores, 1) * scale, _NOTHING) + value_bits
+    peak = tl.maximum(peak, own)
+    new_unit = tl.maximum(own, peak - _NEGLIGIBLE)
+    weights = tl.exp2(scores * scale - (new_unit - value_bits - BITS)[:, None])
+    factor = tl.exp2(unit - new_unit)
+    return weights, factor, (new_unit, peak, mass * factor + tl.sum(weights, 1) * tl.exp2(-value_bits))
 
 
-@triton.jit(do_not_specialize=["queries", "keys"])
+@triton.jit
+def _to_words(weights: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """In FP8, four to a word. Carried round a loop as bytes, each would take a register.
+
+    Of every 16 keys, a thread gets the scores of two pairs and must supply four in a row. The values are stored in this
+    same order, so no thread has to pass anything to another.
+    """
+    codes = weights.to(DTYPE).to(tl.uint8, bitcast=True).to(tl.uint32)
+    even, odd = tl.split(tl.reshape(codes, (weights.shape[0], weights.shape[1] // 16, 2, 4, 2)))
+    low, high = tl.split(tl.permute(even | odd << 8, (0, 1, 3, 2)))
+    return low | high << 16
+
+
+@triton.jit
+def _product(words: tl.tensor, values: tl.tensor_descriptor, tile: tl.tensor) -> tl.tensor:
+    """It starts from zero and is then added in float32, because Hopper's FP8 accumulator keeps only about 14 bits."""
+    codes = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24)).to(tl.uint8)
+    weights = tl.reshape(codes, (words.shape[0], values.block_shape[1])).to(values.dtype, bitcast=True)
+    return tl.dot(weights, values.load([tile * values.block_shape[0], 0]).T)
+
+
+@triton.jit
+def _in_shared_memory(codes: tl.tensor, anywhere: tl.tensor, zero: tl.tensor) -> tl.tensor:
+    """The same codes, from a load that reads nothing. Triton gives other operands registers, and none are spare."""
+    places = tl.arange(0, codes.shape[0])[:, None] * codes.shape[1] + tl.arange(0, codes.shape[1])[None, :]
+    return tl.load(anywhere.to(tl.pointer_type(codes.dtype), bitcast=True) + places, zero != 0, codes)
+
+
+@triton.jit
+def _copied(words: tl.tensor, zero: tl.tensor) -> tl.tensor:
+    """A copy that stays where it is written. The assembler waits for any product whose operand may yet change."""
+    return tl.inline_asm_elementwise("xor.b32 $0, $1, $2;", "=r,r,r", [words, zero], tl.uint32, False, 1)
+
+
+@triton.jit(do_not_specialize=["queries", "length"])
 def _attend(
     q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    q_scales: tl.tensor,
-    k_scales: tl.tensor,
-    v_scales: tl.tensor,
-    keep: tl.tensor,
+    q_strides: tl.tuple,
+    keys: tl.tensor_descriptor,
+    values: tl.tensor_descriptor,
+    facts: tl.tensor,
+    biases: tl.tensor,
+    centers: tl.tensor,
     out: tl.tensor,
     log2_scale: tl.tensor,
     queries: tl.tensor,
-    keys: tl.tensor,
-    padded_keys: tl.tensor,
+    length: tl.tensor,
+    QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     BITS: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    head, batch, heads = tl.program_id(1), tl.program_id(2).to(tl.int64), tl.num_programs(1)
-    index = batch * heads + head
-    rows = tl.program_id(0) * _QUERIES + tl.arange(0, _QUERIES)
-    within, channels = tl.arange(0, KEYS), tl.arange(0, PADDED)
-    # Offsets within one head fit in int32. Those between heads need not.
-    query = tl.load(q + index * tl.num_programs(0) * _QUERIES * PADDED + (rows[:, None] * PADDED + channels[None, :]))
-    k += index * padded_keys * PADDED
-    v += index * padded_keys * PADDED
-    scale = tl.load(q_scales + index) * tl.load(k_scales + index) * log2_scale
-    scale = tl.maximum(scale, 1e-37, propagate_nan=tl.PropagateNan.ALL)  # zero times a masked score would be NaN
+    """With OVERLAP, each tile's product with the values runs on the tensor cores during the next tile's softmax."""
+    rows, zero = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES), length >> 31  # a zero that no compiler can see
+    query = tokens(q, q_strides, rows, rows < queries, WIDTH, PADDED)
+    query_scale = scale_below(tl.max(tl.max(tl.abs(query), 1), 0), BITS)
+    query = (query * (1.0 / query_scale)).to(keys.dtype)
+    query_scale *= log2_scale
+    if OVERLAP:
+        query = _in_shared_memory(query, facts, zero)
 
-    top = tl.full((_QUERIES,), _NOTHING, tl.float32)
-    mass = tl.zeros((_QUERIES,), tl.float32)
-    total = tl.zeros((_QUERIES, PADDED), tl.float32)
-    for start in range(0, padded_keys, KEYS):
-        columns = start + within
-        key = tl.load(k + (columns[:, None] * PADDED + channels[None, :]))
-        scores = tl.dot(query, tl.trans(key))
-        if keep is not None:
-            kept = tl.load(keep + batch * keys + columns, columns < keys, 0) != 0
-            scores += tl.where(kept, 0.0, float("-inf"))[None, :]
-        elif start + KEYS > keys:
-            scores += tl.where(columns < keys, 0.0, float("-inf"))[None, :]
+    first, tiles = head_index() * tl.cdiv(length, KEYS), tl.cdiv(length, KEYS)
+    nothing, mass = tl.full((QUERIES,), _NOTHING, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    state, total = (nothing, nothing, mass), tl.zeros((QUERIES, PADDED), tl.float32)
+    words, factor = tl.zeros((QUERIES, KEYS // 16, 4), tl.uint32), mass
+    product, product_factor = total, factor
+    # If the loop might not run, the assembler would make every product wait.
+    for done in range(tl.maximum(tiles, 1)):
+        tile = first + done
+        own = facts + 3 * tile
+        key_scale, value_bits, has_gaps = tl.load(own), tl.load(own + 1), tl.load(own + 2)
+        scores = tl.dot(query, keys.load([tile * KEYS, 0]).T)
+        if OVERLAP:
+            # Triton does not wait for a product that nothing reads before the next turn.
+            total = total * product_factor[:, None] + product
+            product, product_factor = _product(_copied(words, zero), values, tl.maximum(tile - 1, first)), factor
+        # The branch also stops the assembler from moving the softmax ahead of that product.
+        if has_gaps != 0:
+            scores += tl.load(biases + tile * KEYS + tl.arange(0, KEYS)[None, :])
+            if OVERLAP:
+                total *= has_gaps  # by 1. Using the sum here stops LLVM from moving it behind the product
+        weights, factor, state = _softmax(scores, query_scale * key_scale, value_bits, state, BITS)
+        words = _to_words(weights, values.dtype)
+        if not OVERLAP:
+            total = total * factor[:, None] + _product(words, values, tile)
+    if OVERLAP:
+        total = total * product_factor[:, None] + product
+        total = total * factor[:, None] + _product(_copied(words, zero), values, first + tiles - 1)
 
-        # Probabilities are rounded against their own tile's top, or a long, flat tail would all round to zero.
-        tile_top = tl.maximum(tl.max(scores, 1) * scale, _NOTHING)
-        weights = tl.exp2(scores * scale - (tile_top - BITS)[:, None])
-        new_top = tl.maximum(top, tile_top)
-        old_share, new_share = tl.exp2(top - new_top), tl.exp2(tile_top - new_top)
-        top = new_top
-        mass = mass * old_share + tl.sum(weights, 1) * new_share
-        # Each tile's product starts from zero, because Hopper's FP8 accumulator keeps only about 14 bits.
-        value = tl.load(v + (channels[:, None] * padded_keys + columns[None, :]))
-        total = (
-            total * old_share[:, None] + tl.dot(weights.to(v.dtype.element_ty), tl.trans(value)) * new_share[:, None]
-        )
-
-    total *= (tl.load(v_scales + index) / tl.where(mass == 0, 1.0, mass))[:, None]
-    places = ((batch * queries + rows) * heads + head)[:, None] * WIDTH + channels[None, :]
-    tl.store(out + places, total.to(out.dtype.element_ty), (rows < queries)[:, None] & (channels < WIDTH)[None, :])
+    mass, channels = state[2], tl.arange(0, PADDED)
+    total *= (1.0 / tl.where(mass == 0, 1.0, mass))[:, None]
+    total += tl.load(centers + (head_index() * 2 + 1) * PADDED + channels)[None, :]
+    places = ((tl.program_id(2).to(tl.int64) * queries + rows) * tl.num_programs(1) + tl.program_id(1)) * WIDTH
+    inside = (rows < queries)[:, None] & (channels < WIDTH)[None, :]
+    tl.store(out + places[:, None] + channels[None, :], total.to(out.dtype.element_ty), inside)

@@ -1,120 +1,137 @@
-"""Quantizing queries, keys and values to FP8 with one scale for each head: one pass measures, one writes."""
+"""Centring keys and values and rounding them to FP8, in one pass over each. `reference.py` defines the result."""
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..linear.gpu.hardware import LIMITS
-from ..linear.gpu.triton_numbers import scale_for, to_byte
+from .reference import SAMPLE, SMALLEST_POWER
 
-_PARTS = tl.constexpr(32)  # programs that share a head. Their results are combined in a fixed order, with no atomics
-_ROWS = tl.constexpr(32)
+_SAMPLE, _SMALLEST_POWER = tl.constexpr(SAMPLE), tl.constexpr(SMALLEST_POWER)
 
 
-def quantize_heads(x: Tensor, keep: Tensor | None, codes: Tensor, center: bool = False) -> Tensor:
-    """Fill `codes`, which may be longer and wider than x (B, H, L, D) and have any strides. Returns scales (B, H).
+class KeysAndValues(NamedTuple):
+    """In whole tiles of keys and with padded channels, so that the attention's loads need no masks."""
 
-    Tokens where `keep` (B, L) is false count for nothing and become zero. `center` subtracts the mean token.
-    """
-    batch, heads, length, width = x.shape
-    padded_length, padded_width = codes.shape[2:]
-    x = x if x.stride(3) == 1 else x.contiguous()
-    # For each part and channel: the sum, the minimum, the maximum and the count.
-    parts = x.new_empty((batch, heads, _PARTS.value, 4, padded_width), dtype=torch.float32)
-    scales = x.new_empty((batch, heads), dtype=torch.float32)
-    grid, source = (_PARTS.value, heads, batch), (x, keep, parts, length, *x.stride()[:3])
-    _measure[grid](*source, width, padded_width, num_warps=8)
-    _write[grid](
-        *source, codes, scales, padded_length, *codes.stride(), center, LIMITS[codes.dtype], width, padded_width
+    keys: Tensor  # (B, H, tiles, keys, channels)
+    values: Tensor  # (B, H, tiles, channels, keys): FP8 tensor cores want both operands contiguous along the sum
+    facts: Tensor  # (B, H, tiles, 3): the keys' scale, the logarithm of the values', and 1 if any key is left out
+    biases: Tensor  # (B, H, tiles, keys): to add to the scores; minus infinity for a key that is left out
+    centers: Tensor  # (B, H, 2, channels): what was subtracted from the keys, and from the values
+
+
+def quantize_tiles(k: Tensor, v: Tensor, keep: Tensor | None, byte: torch.dtype, step: int, bits: int) -> KeysAndValues:
+    """From (B, H, L, D) with contiguous channels. The largest code of each tile of `step` keys is below 2^bits."""
+    batch, heads, length, width = k.shape
+    tiles, padded = triton.cdiv(length, step), max(32, triton.next_power_of_2(width))
+    result = KeysAndValues(
+        k.new_empty((batch, heads, tiles, step, padded), dtype=byte),
+        k.new_empty((batch, heads, tiles, padded, step), dtype=byte),
+        k.new_empty((batch, heads, tiles, 3), dtype=torch.float32),
+        k.new_empty((batch, heads, tiles, step), dtype=torch.float32),
+        k.new_empty((batch, heads, 2, padded), dtype=torch.float32),
     )
-    return scales
+    source = (k, v, k.stride()[:3], v.stride()[:3], keep, length)
+    _find_centers[1, heads, batch](*source, result.centers, width, padded, num_warps=8)
+    _quantize_tiles[tiles, heads, batch](*source, *result, step, bits, width, padded, num_warps=8)
+    return result
 
 
 @triton.jit
-def _tokens(
-    x: tl.tensor,
-    keep: tl.tensor,
-    rows: tl.tensor,
-    length: tl.tensor,
-    row_stride: tl.tensor,
-    WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Some tokens of one head, and which of their entries are real."""
-    kept, channels = rows < length, tl.arange(0, PADDED)
+def tokens(
+    x: tl.tensor, strides: tl.tuple, rows: tl.tensor, kept: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr
+) -> tl.tensor:
+    """Some rows of this program's head, as float32. The others, and the padding, are zero."""
+    head, batch, channels = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64), tl.arange(0, PADDED)
+    x += batch * strides[0] + head * strides[1] + rows[:, None].to(tl.int64) * strides[2] + channels[None, :]
+    return tl.load(x, kept[:, None] & (channels < WIDTH)[None, :], 0.0).to(tl.float32)
+
+
+@triton.jit
+def _is_kept(keep: tl.tensor, rows: tl.tensor, length: tl.tensor) -> tl.tensor:
+    kept = rows < length
     if keep is not None:
         kept = tl.load(keep + tl.program_id(2) * length + rows, kept, 0) != 0
-    real = kept[:, None] & (channels < WIDTH)[None, :]
-    return tl.load(x + rows[:, None].to(tl.int64) * row_stride + channels[None, :], real, 0.0).to(tl.float32), real
+    return kept
+
+
+@triton.jit
+def head_index() -> tl.tensor:
+    return tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
+
+
+@triton.jit
+def scale_below(top: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """The power of two that divides `top` to just below 2^BITS."""
+    power = (top.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    return tl.maximum(power, _SMALLEST_POWER) * (2.0 / (1 << BITS))
 
 
 @triton.jit(do_not_specialize=["length"])
-def _measure(
-    x: tl.tensor,
+def _find_centers(
+    k: tl.tensor,
+    v: tl.tensor,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
     keep: tl.tensor,
-    parts: tl.tensor,
     length: tl.tensor,
-    batch_stride: tl.tensor,
-    head_stride: tl.tensor,
-    row_stride: tl.tensor,
+    centers: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    part, head, batch = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
-    x += batch * batch_stride + head * head_stride
-    total, count = tl.zeros((_ROWS, PADDED), tl.float32), tl.zeros((_ROWS, PADDED), tl.float32)
-    low, high = total + float("inf"), total - float("inf")
-    for start in range(part * _ROWS, length, _PARTS * _ROWS):
-        values, real = _tokens(x, keep, start + tl.arange(0, _ROWS), length, row_stride, WIDTH, PADDED)
-        total += values
-        count += real.to(tl.float32)
-        low = tl.where(real, tl.minimum(low, values), low)
-        high = tl.where(real, tl.maximum(high, values), high)
-    places = parts + ((batch * tl.num_programs(1) + head) * _PARTS + part) * 4 * PADDED + tl.arange(0, PADDED)
-    tl.store(places, tl.sum(total, 0))
-    tl.store(places + PADDED, tl.min(low, 0))
-    tl.store(places + 2 * PADDED, tl.max(high, 0))
-    tl.store(places + 3 * PADDED, tl.sum(count, 0))
+    stride = tl.cdiv(length, _SAMPLE)
+    rows = stride // 2 + stride * tl.arange(0, _SAMPLE)
+    kept = _is_kept(keep, rows, length)
+    count = tl.maximum(tl.sum(kept.to(tl.float32)), 1.0)
+    centers += head_index() * 2 * PADDED + tl.arange(0, PADDED)
+    tl.store(centers, tl.sum(tokens(k, k_strides, rows, kept, WIDTH, PADDED), 0) / count)
+    tl.store(centers + PADDED, tl.sum(tokens(v, v_strides, rows, kept, WIDTH, PADDED), 0) / count)
+
+
+@triton.jit
+def _scaled(x: tl.tensor, center: tl.tensor, kept: tl.tensor, BITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A centred tile over its scale, and the scale. An infinity becomes NaN, since its scale is infinite."""
+    x = tl.where(kept[:, None], x - tl.load(center + tl.arange(0, x.shape[1]))[None, :], 0.0)
+    scale = scale_below(tl.max(tl.max(tl.abs(x), 1), 0), BITS)
+    return x * (1.0 / scale), scale
 
 
 @triton.jit(do_not_specialize=["length"])
-def _write(
-    x: tl.tensor,
+def _quantize_tiles(
+    k: tl.tensor,
+    v: tl.tensor,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
     keep: tl.tensor,
-    parts: tl.tensor,
     length: tl.tensor,
-    batch_stride: tl.tensor,
-    head_stride: tl.tensor,
-    row_stride: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    padded_length: tl.tensor,
-    out_batch_stride: tl.tensor,
-    out_head_stride: tl.tensor,
-    out_row_stride: tl.tensor,
-    out_channel_stride: tl.tensor,
-    CENTER: tl.constexpr,
-    LIMIT: tl.constexpr,
+    keys: tl.tensor,
+    values: tl.tensor,
+    facts: tl.tensor,
+    biases: tl.tensor,
+    centers: tl.tensor,
+    KEYS: tl.constexpr,
+    BITS: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    part, head, batch = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
-    index, channels = batch * tl.num_programs(1) + head, tl.arange(0, PADDED)
-    places = parts + (index * _PARTS + tl.arange(0, _PARTS))[:, None] * 4 * PADDED + channels[None, :]
-    if CENTER:
-        mean = tl.sum(tl.load(places), 0) / tl.maximum(tl.sum(tl.load(places + 3 * PADDED), 0), 1.0)
-    else:
-        mean = tl.zeros((PADDED,), tl.float32)
-    low, high = tl.min(tl.load(places + PADDED), 0), tl.max(tl.load(places + 2 * PADDED), 0)
-    scale = scale_for(tl.max(tl.maximum(high - mean, mean - low), 0), LIMIT)
-    tl.store(scales + index, scale, part == 0)
+    within, channels, first = tl.arange(0, KEYS), tl.arange(0, PADDED), tl.program_id(0) * KEYS
+    tile = head_index().to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
+    centers += head_index() * 2 * PADDED
 
-    x += batch * batch_stride + head * head_stride
-    codes += batch * out_batch_stride + head * out_head_stride
-    for start in range(part * _ROWS, padded_length, _PARTS * _ROWS):
-        rows = start + tl.arange(0, _ROWS)
-        values, real = _tokens(x, keep, rows, length, row_stride, WIDTH, PADDED)
-        rounded = to_byte(tl.where(real, (values - mean[None, :]) / scale, 0.0), codes.dtype.element_ty, LIMIT)
-        offsets = rows[:, None].to(tl.int64) * out_row_stride + channels[None, :].to(tl.int64) * out_channel_stride
-        tl.store(codes + offsets, rounded, (rows < padded_length)[:, None])
+    kept = _is_kept(keep, first + within, length)
+    codes, scale = _scaled(tokens(k, k_strides, first + within, kept, WIDTH, PADDED), centers, kept, BITS)
+    keys += tile * KEYS * PADDED
+    tl.store(keys + (within[:, None] * PADDED + channels[None, :]), codes.to(keys.dtype.element_ty))
+    tl.store(facts + 3 * tile, scale)
+    tl.store(biases + tile * KEYS + within, tl.where(kept, 0.0, -float("inf")))
+
+    # In the order that `_attend` gives its probabilities.
+    shuffled = within // 16 * 16 + within // 2 % 2 * 8 + within // 4 % 4 * 2 + within % 2
+    kept = _is_kept(keep, first + shuffled, length)
+    codes, scale = _scaled(tokens(v, v_strides, first + shuffled, kept, WIDTH, PADDED), centers + PADDED, kept, BITS)
+    values += tile * KEYS * PADDED
+    tl.store(values + (channels[None, :] * KEYS + within[:, None]), codes.to(values.dtype.element_ty))
+    tl.store(facts + 3 * tile + 1, ((scale.to(tl.int32, bitcast=True) >> 23) - 127).to(tl.float32))
+    tl.store(facts + 3 * tile + 2, tl.max(tl.where(kept, 0.0, 1.0)))

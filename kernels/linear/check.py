@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
@@ -11,7 +11,7 @@ import torch
 from ..backend import Kernel, Problem
 from ..faults import describe_crash, is_device_fault
 from ..schemes.base import Weight
-from ..synthetic import random_weight, relative_error
+from ..synthetic import random_weight, relative_error, with_shared_scales
 from .gpu.base import GpuKernel
 from .reference import ReferenceKernel
 
@@ -80,12 +80,12 @@ def check(kernel: type[Kernel], problem: Problem, device: torch.device) -> Findi
     """The reference runs on the CPU, so that a fault of the device cannot be in both results."""
 
     def error() -> float:
-        generator, errors = torch.Generator().manual_seed(1), []
-        for weight in _weights(problem):
+        generator, errors, varied = torch.Generator().manual_seed(1), [], random_weight(problem)
+        for weight in filter(None, (varied, with_shared_scales(varied))):
             layer, reference = kernel(moved(weight, device), problem), ReferenceKernel(weight, problem)
             for rows in (3, 150):  # few rows may take another kernel
                 x = torch.randn(rows, problem.in_features, generator=generator)
-                x = (x * torch.linspace(0.5, 3, rows)[:, None]).to(problem.dtype)
+                x = _without_ties((x * torch.linspace(0.5, 3, rows)[:, None]).to(problem.dtype))
                 errors.append(relative_error(layer(x.to(device)).cpu(), reference(x)))
         return float(torch.tensor(errors).max())  # unlike Python's, this keeps a NaN
 
@@ -93,12 +93,12 @@ def check(kernel: type[Kernel], problem: Problem, device: torch.device) -> Findi
         return examine(error, limit_for(kernel, problem))
 
 
-def _weights(problem: Problem) -> Iterator[Weight]:
-    weight = random_weight(problem)
-    yield weight
-    if (outer := weight.tensors.get("outer")) is not None:
-        # Many checkpoints have one outer scale for all outputs, which a back end may run another way.
-        yield replace(weight, tensors={**weight.tensors, "outer": outer.mean().repeat(len(outer))})
+def _without_ties(x: torch.Tensor) -> torch.Tensor:
+    """With the last bit of each value set, no quotient of two lies halfway between FP8 numbers.
+
+    Either neighbour would be right there, and the choice alone would use up most of the limit.
+    """
+    return (x.view(torch.int16) | 1).view(x.dtype) if x.itemsize == 2 else x
 
 
 def moved(weight: Weight, device: torch.device) -> Weight:

@@ -15,6 +15,7 @@ from .cpu.layers import ExpandKernel
 from .dense import DenseKernel
 from .gpu.base import no_kernel_for
 from .gpu.builtin import TritonKernel
+from .gpu.float32 import Float32Layer, narrowed
 from .gpu.hardware import has_fp8
 from .reference import ReferenceKernel
 
@@ -32,6 +33,8 @@ class Choice:
     slowdown: str | None = field(default=None, compare=False)  # why it is not a faster one, and the cure
 
     def build(self, weight: Weight) -> Kernel:
+        if narrowed(self.backend, self.problem) != self.problem:
+            return Float32Layer(self.backend, weight, self.problem)
         return self.backend(weight, self.problem)
 
 
@@ -76,7 +79,7 @@ def check_names(activations: str, backend: str) -> None:
 
 def _refusal(backend: str, problem: Problem) -> str:
     """Several kernels may share a name. Those that are for other schemes have nothing to add."""
-    refusals = dict.fromkeys(kernel.refusal(problem) for kernel in BACKENDS if kernel.name == backend)
+    refusals = dict.fromkeys(kernel.refusal(narrowed(kernel, problem)) for kernel in BACKENDS if kernel.name == backend)
     unknown = no_kernel_for(problem)
     return " or ".join(reason for reason in refusals if reason and reason != unknown) or unknown
 
@@ -92,13 +95,15 @@ def _precisions(problem: Problem, wanted: int | None) -> list[int]:
 
 
 def _accepting(problems: list[Problem]) -> list[Choice]:
-    # The reference accepts everything, so it must not win a lower precision from a fast back end.
-    return [
+    fast = [
         Choice(kernel, problem)
         for problem in problems
         for kernel in BACKENDS
-        if kernel is not ReferenceKernel and kernel.refusal(problem) is None
-    ] + [Choice(ReferenceKernel, problems[0])]
+        if kernel is not ReferenceKernel and kernel.refusal(narrowed(kernel, problem)) is None
+    ]
+    fast.sort(key=lambda choice: narrowed(choice.backend, choice.problem) != choice.problem)  # true float32 first
+    # The reference accepts everything, so it must not win a lower precision from a fast back end.
+    return [*fast, Choice(ReferenceKernel, problems[0])]
 
 
 def _automatic(problems: list[Problem], device: torch.device | None) -> Choice:
@@ -121,7 +126,7 @@ def _why_none_fits(absent: list[Choice], problem: Problem) -> str:
         return f"back end '{absent[-1].backend.name}' {absence(absent[-1].backend)}. Install it"
     widest = ExpandKernel if problem.target.kind == "cpu" else TritonKernel
     cure = "Change --activations or --dtype if you set them, or use another checkpoint"
-    return f"back end '{widest.name}' {widest.refusal(problem)}. {cure}"
+    return f"back end '{widest.name}' {widest.refusal(narrowed(widest, problem))}. {cure}"
 
 
 def _is_companion(problem: Problem, backend: str) -> bool:
@@ -143,7 +148,7 @@ def _is_companion(problem: Problem, backend: str) -> bool:
 def _fault(choice: Choice, device: torch.device) -> str | None:
     if choice.backend in (DenseKernel, ReferenceKernel):
         return None
-    return _checked(Choice(choice.backend, miniature(choice.problem)), device)
+    return _checked(Choice(choice.backend, miniature(narrowed(choice.backend, choice.problem))), device)
 
 
 @functools.cache

@@ -9,12 +9,13 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as exact
 
 from quadtone.kernels.attention import fp8 as module
-from quadtone.kernels.attention.fp8 import attention, choose_attention, reference_attention
+from quadtone.kernels.attention.fp8 import attention, check_attention, choose_attention
+from quadtone.kernels.attention.reference import reference_attention
 from quadtone.kernels.backend import BackendError, Target
 from quadtone.kernels.linear.check import Finding
-from quadtone.kernels.linear.gpu.hardware import two_sum_step
+from quadtone.kernels.linear.gpu.tiles import tile_for
 from quadtone.kernels.synthetic import relative_error
-from quadtone.workers.accelerate.attention import attention_refusal, use_fp8_attention
+from quadtone.workers.accelerate.attention import attention_refusal, attention_slowdown, use_fp8_attention
 from support.flux import enliven, tiny_transformer, transformer_inputs
 from support.triton_layers import CPU, posing_as, row_error, target
 
@@ -105,6 +106,7 @@ def test_grouped_and_wide_heads_go_to_torch_unchanged():
         ("sm90", {"queries": 130, "keys": 257, "batch": 1, "width": 128, "dtype": torch.bfloat16}, False),
         ("sm89", {"queries": 1, "keys": 1100, "batch": 1, "heads": 1, "width": 40, "dtype": torch.float16}, False),
         ("gfx942", {"queries": 9, "keys": 150, "batch": 3, "heads": 1, "width": 16, "dtype": torch.bfloat16}, True),
+        ("sm90", {"queries": 9, "keys": 150, "batch": 3, "heads": 1, "width": 64, "dtype": torch.bfloat16}, True),
     ],
 )
 def test_the_triton_kernel_matches_the_reference(arch, shape, masked):
@@ -117,7 +119,7 @@ def test_the_triton_kernel_matches_the_reference(arch, shape, masked):
         k, v = (x.masked_fill(~keep[:, None, :, None], torch.nan) for x in (k, v))
     with posing_as(arch):
         actual = attention(q, k, v, keep[:, None, None] if masked else None, scale=0.2, kernel="triton")
-    expected = reference_attention(q, k, v, keep, 0.2, two_sum_step(target(arch)))
+    expected = reference_attention(q, k, v, keep, 0.2, tile_for("attend", target(arch)).columns)
     assert row_error(actual.transpose(1, 2), expected) < 0.006  # two roundings to bfloat16
 
 
@@ -129,6 +131,48 @@ def test_the_triton_kernel_takes_one_key_and_shows_a_nan():
         out = attention(q, k, v, kernel="triton")[0, 0]
     assert out[1].isnan().all()
     assert relative_error(out[[0, 2]], v[0, 0].expand(2, -1)) < FP8
+
+
+@pytest.mark.usefixtures("interpreter")
+@pytest.mark.parametrize("arch", ["sm89", "sm90"])
+def test_the_triton_kernel_takes_tiles_of_very_different_sizes_in_any_order(arch):
+    q, k, v = qkv(16, 512, batch=1, heads=1, width=32)
+    sizes, rise = torch.tensor([[1e-30, 1e4, 0, 1], [0, -40, 0, 3]]).repeat_interleave(128, 1)[:, :, None]
+    q, k, v = q + 1, k + rise, v * sizes
+    v[:, :, 2::4] = 0  # the tokens that the centre is taken from
+    for order in (torch.arange(512), torch.arange(512).roll(256), torch.arange(512).roll(128)):
+        keys, values = k[:, :, order], v[:, :, order]
+        with posing_as(arch):
+            actual, expected = (attention(q, keys, values, kernel=name) for name in ("triton", "reference"))
+        assert row_error(actual, expected) < 0.006
+
+
+@pytest.mark.usefixtures("interpreter")
+@pytest.mark.parametrize("spoiled", [0, 1, 2])
+def test_the_triton_kernel_shows_an_infinity(spoiled):
+    inputs = qkv(3, 300, batch=1, heads=1, width=32)
+    inputs[spoiled][0, 0, 1, 0] = torch.inf
+    with posing_as("sm90"):
+        assert not attention(*inputs, kernel="triton").isfinite().all()
+
+
+def test_an_offset_in_the_values_costs_no_precision_over_a_long_video():
+    q, k, v = qkv(8, 32760, batch=1, heads=1)
+    assert relative_error(attention(q, k, v + 10, kernel="reference") - 10, exact(q, k, v)) < FP8
+
+
+@pytest.mark.parametrize(("bits", "passes"), [(14, False), (24, True)])
+def test_a_kernel_that_sums_all_keys_in_a_narrow_accumulator_fails_its_check(bits, passes, monkeypatch):
+    def one_accumulator(q, k, v, keep, scale, kernel):
+        if k.shape[2] < 1000:
+            return reference_attention(q, k, v, keep, scale, 64)
+        weights, total = (q.float() @ k.float().mT * scale).softmax(-1), 0
+        for part, values in zip(weights.split(32, 3), v.float().split(32, 2), strict=True):
+            total = ((total + part @ values).view(torch.int32) & -(1 << 24 - bits)).view(torch.float32)
+        return total.transpose(1, 2)
+
+    monkeypatch.setattr(module, "_fp8_attention", one_accumulator)
+    assert (check_attention("flashinfer", CPU).fault is None) == passes
 
 
 def test_devices_without_fp8_are_refused():
@@ -156,6 +200,20 @@ def test_a_kernel_that_fails_its_check_is_passed_over_or_refused(monkeypatch, ca
         errors["triton"] = 0.5
         with pytest.raises(BackendError, match="differs from the reference by 50"):
             choose_attention.__wrapped__(CPU)
+
+
+def test_it_says_where_it_is_no_faster(monkeypatch):
+    monkeypatch.setattr("quadtone.workers.accelerate.attention.TIMED_TOKENS", (8, 32))
+    monkeypatch.setattr("quadtone.workers.accelerate.attention.seconds_per_call", lambda call, device: call())
+    # Each stand-in returns its time. Torch's grows with the square of the length, and FP8's has a cost of its own.
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda q, k, v: q.shape[2] ** 2)
+    for overhead, said in [(0, None), (96, "(0.50× at 8 tokens). For such sizes, use --attention auto")]:
+        with mock.patch(
+            "quadtone.workers.accelerate.attention.attention",
+            lambda q, k, v, kernel, overhead=overhead: q.shape[2] ** 2 / 2 + overhead,
+        ):
+            slowdown = attention_slowdown.__wrapped__("triton", CPU)
+        assert slowdown.endswith(said) if said else slowdown is None
 
 
 def flux():

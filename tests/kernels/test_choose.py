@@ -72,7 +72,7 @@ def test_flashinfer_is_preferred_only_for_nvfp4_on_blackwell(modules):
         (layer(Fp8(), "sm90", dtype=torch.float16), "auto", "triton W8A8"),
         (layer(Nvfp4(), "sm90"), "4", "reference W4A4"),
         (layer(Nvfp4(), "sm90", n=24), "auto", "reference W4A4"),
-        (layer(Nvfp4(), "sm90", dtype=torch.float32), "auto", "reference W4A4"),
+        (layer(Nvfp4(), "sm90", dtype=torch.float32), "auto", "torch W4A8"),
         (layer(Nvfp4(), "sm75"), "auto", "reference W4A4"),
         (layer(Fp8(group=48), "sm90"), "auto", "reference W8A8"),
     ],

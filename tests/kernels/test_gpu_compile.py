@@ -18,8 +18,8 @@ from quadtone.kernels.linear.gpu import FlashInferFp8Kernel, TorchKernel, Triton
 from quadtone.kernels.linear.gpu.hardware import has_fp8
 from quadtone.kernels.linear.gpu.triton_gemm import finish
 from quadtone.kernels.schemes import Fp8, Int4, Mxfp4, Nvfp4
-from quadtone.kernels.synthetic import random_weight
-from support.triton_compiler import assembly, recorded, spilled_bytes
+from quadtone.kernels.synthetic import random_weight, with_shared_scales
+from support.triton_compiler import assembly, instructions, recorded, spilled_bytes
 from support.triton_layers import emulated_scaled_mm, problem_for, target
 
 EVERYTHING = bool(os.environ.get("QUADTONE_COMPILE_ALL"))
@@ -97,7 +97,7 @@ def test_kernels_use_tensor_cores_and_fit_the_device(arch):
     products = {"_gemm8": eight, "_attend": eight, "_gemm4": four, "_few_rows": r"mma\S+f16|v_mfma\S+f16"}
     launches = every_variant(arch) if EVERYTHING else one_of_each(arch)
     expected = {"_quantize8", "_expand", "_few_rows", "_gemm8"}
-    expected |= {"_measure", "_write", "_attend"} if has_fp8(target(arch)) else set()
+    expected |= {"_find_centers", "_quantize_tiles", "_attend"} if has_fp8(target(arch)) else set()
     expected |= {"_quantize4", "_gemm4"} if four else set()
     assert {launch.name for launch in launches} >= expected
 
@@ -121,8 +121,47 @@ def test_hopper_does_not_sum_long_runs_in_its_narrow_accumulator():
     # Both of attention's products must start from a constant zero, not from the running total.
     attend = attention_launches("sm90")[-1].compile(target("sm90"))
     starts = re.findall(r"warp_group_dot %[\w#]+, %[\w#]+, (%[\w#]+)", attend.asm["ttgir"])
-    assert len(starts) == 2
+    assert len(starts) == 3  # the last tile's second product follows the loop
     assert all(f"{start} = arith.constant dense<0.0" in attend.asm["ttgir"] for start in starts)
+
+
+def test_ada_does_not_either():
+    gemm = layer_launches(TritonKernel, problem_for(Fp8(), 8, "sm89"))[-1].compile(target("sm89"))
+    (start,) = re.findall(r"tt\.dot %[\w#]+, %[\w#]+, (%[\w#]+)", gemm.asm["ttgir"])
+    assert f"{start} = arith.constant dense<0.0" in gemm.asm["ttgir"]
+
+
+def outline(compiled, **letters):
+    """A letter for each machine instruction whose name starts with one of these."""
+    return "".join(key for name in instructions(compiled) for key, start in letters.items() if name.startswith(start))
+
+
+def test_hoppers_attention_loads_by_tma_and_multiplies_during_the_softmax():
+    attend = attention_launches("sm90")[-1].compile(target("sm90"))
+    steps = outline(attend, m="QGMMA", w="WARPGROUP.DEPBAR", e="MUFU.EX2", t="UTMALDG")
+    # The scores are waited for. The product with the values is not, until the tile's exponentials are done.
+    assert re.search(r"t+m{4}wm{4}(t*e){64,}", steps), steps
+
+
+def test_a_block_scaled_product_asks_for_its_scales_before_it_waits():
+    problem = problem_for(Fp8(group=128), 8, "sm90")
+    with recorded() as launches:
+        TritonKernel(with_shared_scales(random_weight(problem)), problem)(torch.zeros(3, 320).bfloat16())
+    steps = outline(launches[-1].compile(target("sm90")), m="QGMMA", w="WARPGROUP.DEPBAR", l="LDG.", f=("FFMA", "FMUL"))
+    # One instruction for each of a thread's 64 outputs, and no load between the wait and them.
+    assert re.search(r"l[fm]*mf{0,2}wf{64,66}(?!f)", steps), steps
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme", "bits", "arch", "most"),
+    [("_expand", Nvfp4(), 8, "sm90", 16), ("_expand", Int4(), 8, "sm90", 16), ("_quantize4", Nvfp4(), 4, "sm100", 20)],
+    ids=str,
+)
+def test_instructions_for_each_element(name, scheme, bits, arch, most):
+    launch = next(x for x in layer_launches(TorchKernel, problem_for(scheme, bits, arch, rank=32)) if x.name == name)
+    compiled = launch.compile(target(arch))
+    each_thread = launch.kwargs["ROWS"] * launch.kwargs["COLUMNS"] / (32 * compiled.metadata.num_warps)
+    assert len(instructions(compiled)) / each_thread <= most  # neither kernel has a loop
 
 
 @pytest.mark.parametrize(("kernel", "bits"), [(TritonKernel, 4), (TritonKernel, 8), (TorchKernel, 4), (TorchKernel, 8)])

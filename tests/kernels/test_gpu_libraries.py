@@ -5,6 +5,7 @@ import inspect
 import sys
 from dataclasses import replace
 from types import ModuleType, SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ pytest.importorskip("triton")
 
 from quadtone.kernels.attention.fp8 import check_attention
 from quadtone.kernels.linear.check import check
-from quadtone.kernels.linear.gpu import CutlassKernel, FbgemmKernel, FlashInferFp8Kernel, FlashInferKernel
+from quadtone.kernels.linear.gpu import CutlassKernel, FbgemmKernel, FlashInferFp8Kernel, FlashInferKernel, libraries
 from quadtone.kernels.linear.gpu.layouts import swizzle
 from quadtone.kernels.linear.reference import ReferenceKernel
 from quadtone.kernels.numbers import E4M3
@@ -35,8 +36,12 @@ def launches():
 
 @pytest.fixture
 def flashinfer(monkeypatch):
-    library = pytest.importorskip("flashinfer")
+    """Gives whether the autotuner was on, for each call so far."""
+    library, tuning = pytest.importorskip("flashinfer"), []
+    from flashinfer.autotuner import AutoTuner
     from flashinfer.gemm import gemm_base, gemm_svdquant
+
+    monkeypatch.setattr(libraries, "_TUNED", set())
 
     def stand_in(module, name, meaning, *checks):
         signature = inspect.signature(getattr(module, name))
@@ -45,6 +50,7 @@ def flashinfer(monkeypatch):
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
             assert all(rule(**bound.arguments) for rule in checks)
+            tuning.append(AutoTuner.get().is_tuning_mode)
             return meaning(SimpleNamespace(**bound.arguments))
 
         monkeypatch.setattr(module, name, call)
@@ -80,6 +86,7 @@ def flashinfer(monkeypatch):
     stand_in(library, "mm_fp4", unfused, gemm_base._check_mm_fp4_problem_size, gemm_base._cutlass_gemm_fp4_requirement)
     stand_in(library, "bmm_fp8", fp8, gemm_base._check_bmm_fp8_problem_size)
     stand_in(library, "single_prefill_with_kv_cache", prefill)
+    return tuning
 
 
 @pytest.mark.parametrize("number", [80, 86, 89, 90, 100, 103, 107, 110, 120, 121])
@@ -106,6 +113,11 @@ def test_fused_svdquant_is_the_reference_where_reciprocals_are_exact(outer, stat
     y = FlashInferKernel(weight, problem)(x)
     assert row_error(y, ReferenceKernel(weight, problem)(x)) < BF16
     assert launches == ([] if outer == "uniform" else ["_finish"])
+    layer = FlashInferKernel(weight, problem)
+    layer.split_steps()
+    with mock.patch.object(torch.compiler, "is_compiling", return_value=True):
+        assert torch.equal(layer(x), y)
+    assert len(launches) == (outer != "uniform")  # compiled, it leaves that pass to the compiler
 
 
 @pytest.mark.usefixtures("flashinfer")
@@ -134,11 +146,27 @@ def test_unfused_products_match_the_reference(kernel, problem):
     assert row_error(kernel(weight, problem)(x), ReferenceKernel(weight, problem)(x)) < BF16
 
 
+@pytest.mark.parametrize(
+    ("kernel", "problem"),
+    [
+        (FlashInferKernel, problem_for(Nvfp4(), 4, "sm100", n=32, k=64, rank=32)),
+        (CutlassKernel, problem_for(Nvfp4(), 4, "sm120", n=32, k=64)),
+        (FlashInferFp8Kernel, problem_for(Fp8(), 8, "sm90", n=32, k=64)),
+    ],
+)
+def test_the_autotuner_runs_once_for_each_size_of_like_layers(flashinfer, kernel, problem):
+    tuned = []
+    for rows in (5, 5, 9, 5):
+        kernel(random_weight(problem), problem)(awkward_input(rows, 64))
+        tuned.append(flashinfer[-1])
+    assert tuned == [True, False, True, False]
+
+
 @pytest.mark.usefixtures("flashinfer")
 def test_flashinfer_attention_passes_its_check_and_leaves_masks_to_our_kernel(launches):
-    with posing_as("sm90"):
+    with posing_as("sm90"), mock.patch("quadtone.kernels.attention.fp8.LONG_CHECK", 2048):
         assert check_attention("flashinfer", CPU).fault is None
-    assert launches == ["_measure", "_write"] * 6 + ["_attend"]
+    assert launches == ["_find_centers", "_quantize_tiles", "_attend"]
 
 
 def test_fbgemm_is_given_flat_swizzled_scales(monkeypatch):

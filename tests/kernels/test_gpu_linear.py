@@ -1,23 +1,27 @@
 """The GPU back ends' arithmetic, in the corrected interpreter."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
+from quadtone.kernels.linear.check import CLOSE, check, limit_for, miniature
+from quadtone.kernels.linear.choose import choose
 from quadtone.kernels.linear.gpu import TorchKernel, TritonKernel, layouts
 from quadtone.kernels.linear.gpu.hardware import FNUZ
+from quadtone.kernels.linear.gpu.tiles import TILES, Tile
 from quadtone.kernels.linear.gpu.triton_decode import expand
 from quadtone.kernels.linear.gpu.triton_quantize import quantize4, quantize8
 from quadtone.kernels.linear.reference import ReferenceKernel, activations
 from quadtone.kernels.numbers import E4M3, from_e2m1, from_e8m0, spread, to_e4m3, unpack_nibbles
 from quadtone.kernels.schemes import Awq, Fp8, Int4, Mxfp4, Nvfp4
 from quadtone.kernels.schemes.base import FULL, Weight
-from quadtone.kernels.synthetic import random_weight, relative_error
+from quadtone.kernels.synthetic import random_weight, relative_error, with_shared_scales
 from support.triton_interpreter import interpreted
-from support.triton_layers import awkward_input, emulated_scaled_mm, problem_for, row_error, unswizzled
+from support.triton_layers import CPU, awkward_input, emulated_scaled_mm, problem_for, row_error, unswizzled
 
 BF16 = 0.006  # up to three roundings to bfloat16, of at most 2^-9 each
 
@@ -52,6 +56,7 @@ def case(kernel, scheme, bits, arch, **more):
         case(TritonKernel, Fp8(group=128), 8, "sm90", k=336),
         case(TritonKernel, Fp8(group=128), 8, "gfx942", k=336),
         case(TritonKernel, Fp8(group=64, static=True), 8, "sm89"),
+        case(TritonKernel, Fp8(), 8, "sm89", k=208),
         case(TorchKernel, Fp8(), 8, "sm90"),
         case(TorchKernel, Fp8(static=True), 8, "gfx942"),
     ],
@@ -59,6 +64,47 @@ def case(kernel, scheme, bits, arch, **more):
 def test_native_precisions_match_the_reference(kernel, problem):
     weight, x, y = run(kernel, problem, 131)
     assert row_error(y, ReferenceKernel(weight, problem)(x)) < BF16
+
+
+@pytest.mark.parametrize("columns", [64, 128, 256])
+def test_scales_that_a_block_of_outputs_shares_are_kept_once(columns, monkeypatch):
+    monkeypatch.setitem(TILES, ("gemm8", "sm90"), Tile(64, columns, 8, 3))
+    problem = problem_for(Fp8(group=128), 8, "sm90", n=272, k=272)
+    weight, x, y = run(TritonKernel, problem, 70, with_shared_scales(random_weight(problem)))
+    assert TritonKernel(weight, problem).output_scales.shape == (3, 3)
+    assert row_error(y, ReferenceKernel(weight, problem)(x)) < BF16
+
+
+def test_a_wide_fp4_tile_reads_no_scales_past_the_last(monkeypatch):
+    monkeypatch.setitem(TILES, ("gemm4", "sm100"), Tile(256, 256, 8, 3))
+    problem = problem_for(Nvfp4(), 4, "sm100", n=272)
+    weight, x, y = run(TritonKernel, problem, 20)
+    assert row_error(y, ReferenceKernel(weight, problem)(x)) < BF16
+
+
+@pytest.mark.parametrize(("scheme", "rank"), [(Fp8(), 0), (Nvfp4(), 32), (Awq(), 0)], ids=str)
+def test_a_float32_layer_runs_on_a_fast_back_end_and_keeps_its_range(scheme, rank, launches):
+    choice = choose(problem_for(scheme, scheme.activation_bits, "sm90", n=32, k=128, rank=rank, dtype=torch.float32))
+    weight, x = random_weight(choice.problem), 1e6 * awkward_input(20, 128).float()
+    layer, x = choice.build(weight).to(torch.float32), x.bfloat16().float()
+    assert row_error(layer(x), ReferenceKernel(weight, choice.problem)(x)) < limit_for(choice.backend, choice.problem)
+    assert launches
+
+
+@pytest.mark.parametrize("scheme", [Fp8(), Fp8(group=128), Fp8(static=True)], ids=str)
+def test_the_w8a8_check_leaves_room_for_ties_and_none_for_a_wrong_scale(scheme):
+    def rounding(nudge, factor=1.0):
+        class Nudged(ReferenceKernel):
+            """Each quotient is off by an ulp, as with a GPU's fast division. That decides every tie."""
+
+            def forward(self, x):
+                with mock.patch("quadtone.kernels.schemes.fp8.to_e4m3", lambda values: to_e4m3(values * nudge)):
+                    return factor * super().forward(x)
+
+        return check(Nudged, miniature(problem_for(scheme, 8, "sm90", n=3072, k=3072)), CPU)
+
+    assert all(rounding(nudge).error < CLOSE / 5 for nudge in (1 - 2**-22, 1 + 2**-22))
+    assert rounding(1, factor=1.02).fault
 
 
 @pytest.mark.parametrize(("m", "launch"), [(1, "_few_rows"), (16, "_few_rows"), (17, "_expand")])
@@ -181,12 +227,13 @@ def test_a_wrong_input_never_reaches_a_kernel(x):
 
 
 @pytest.mark.parametrize("scheme", [Nvfp4(), Nvfp4(static=True), Mxfp4()], ids=str)
-def test_4_bit_activations_are_exactly_the_references(scheme):
-    problem, group = problem_for(scheme, 4, "sm100", k=288, rank=32), scheme.input_step
+@pytest.mark.parametrize("arch", ["sm100", "gfx950"])  # with the hardware's conversion, and without
+def test_4_bit_activations_are_exactly_the_references(scheme, arch):
+    problem, group = problem_for(scheme, 4, arch, k=288, rank=32), scheme.input_step
     weight, x = random_weight(problem), awkward_input(70, 288)
     x[3] *= 1e4  # saturates NVFP4's scales
     x[4] *= 1e-4  # and underflows them
-    codes, scales = quantize4(x, layouts.for_fp4(weight, problem), group)
+    codes, scales = quantize4(x, layouts.for_fp4(weight, problem), group, problem.target)
     stored = unswizzled(scales, 128, 512 // group)
     steps = from_e8m0(stored) if group == 32 else stored.view(E4M3).float()
     values = from_e2m1(unpack_nibbles(codes)) * spread(steps[:70], group, 512) * weight.tensors.get("input_scale", 1)

@@ -56,6 +56,17 @@ def test_one_graph_serves_few_rows_and_many():
     assert counter.frame_count == 1
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("rank", [0, 32])
+def test_blackwells_last_pass_is_left_to_the_compiler_unless_it_has_a_low_rank_branch(rank):
+    problem = problem_for(Nvfp4(), 4, "sm100", n=16, k=32, rank=rank)
+    layer, x = TorchKernel(random_weight(problem), problem), awkward_input(20, 32)
+    layer.split_steps()
+    with interpreted() as launches, emulated_scaled_mm():
+        assert torch.equal(layer(x), torch.compile(layer, fullgraph=True, backend="aot_eager")(x))
+    assert launches == ["_quantize4", "_finish", "_quantize4"] + ["_finish"] * bool(rank)
+
+
 def test_the_ops_describe_their_outputs_truly():
     problem = problem_for(Nvfp4(), 8, "sm90", n=16, k=32, rank=32)
     layer, q = TritonKernel(random_weight(problem), problem), torch.randn(1, 5, 2, 32).transpose(1, 2)

@@ -6,6 +6,7 @@ every block scale as E8M0. This one also fails on any access outside the tensors
 
 import contextlib
 import functools
+import re
 import warnings
 from unittest import mock
 
@@ -17,6 +18,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 SMALL = {
     "bf16": ml_dtypes.bfloat16,
@@ -54,12 +56,34 @@ def dot_scaled(builder, left, left_scales, _left, right, right_scales, _right, _
     return TensorHandle(decode(left.data, left_scales) @ decode(right.data.T, right_scales).T + total.data, tl.float32)
 
 
+def fma(builder, x, y, z):
+    return handle_of(x.data.astype(np.float64) * y.data + z.data, z.dtype.scalar)  # rounded once
+
+
+def e2m1(values):
+    return np.nan_to_num(values, nan=6).clip(-6, 6).astype(ml_dtypes.float4_e2m1fn).view(np.uint8)
+
+
+def inline_assembly(asm, constraints, args, dtype, is_pure, pack):
+    """The two instructions that the kernels spell out, as the PTX manual describes them. It reads their operands."""
+    arrays = np.broadcast_arrays(*(arg.handle.data for arg in args))
+    if asm.startswith("xor.b32"):
+        result = arrays[0] ^ arrays[1].astype(np.uint32)
+    else:
+        operands = [None, *(array.reshape(-1, pack)[:, lane] for array in arrays for lane in range(pack))]
+        steps = re.findall(r"cvt\.rn\.satfinite\.e2m1x2\.f32 (\w+), \$(\d), \$(\d);", asm)
+        registers = {name: e2m1(operands[int(a)]) << 4 | e2m1(operands[int(b)]) for name, a, b in steps}
+        result = np.stack([registers[name] for name in re.search(r"mov\.b32 \$0, {(.*?)}", asm)[1].split(", ")], 1)
+    return tl.tensor(TensorHandle(result.reshape(arrays[0].shape), dtype), tl.block_type(dtype, args[0].shape))
+
+
 def patch_language(original, fn):
     """Mends Triton 3.6: run-time loop bounds on numpy 2.4, fnuz, and dot_scaled's format names."""
     scope = original(fn)
     to_ir, scaled = tl.dtype.to_ir, tl.dot_scaled
     scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
     scope.set_attr(tl.dtype, "to_ir", lambda self, builder: self if self == tl.float8e4b8 else to_ir(self, builder))
+    scope.set_attr(tl, "inline_asm_elementwise", inline_assembly)
     if triton.__version__.startswith("3.6."):
         scope.set_attr(tl, "dot_scaled", lambda *a: scaled(*(tl.constexpr(x) if isinstance(x, str) else x for x in a)))
     return scope
@@ -90,9 +114,9 @@ def interpreted():
         used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
         assert not used.size or any(low <= used.min() and used.max() < high for low, high in spans), "out of bounds"
 
-    def checked_load(builder, pointers, mask, *rest):
+    def checked_load(builder, pointers, mask, *rest, **more):
         check_bounds(pointers, mask)
-        return load(builder, pointers, mask, *rest)
+        return load(builder, pointers, mask, *rest, **more)
 
     def checked_store(builder, pointers, value, mask, *rest):
         check_bounds(pointers, mask)
@@ -104,7 +128,8 @@ def interpreted():
 
     def run(kernel, *args, **kwargs):
         launches.append(kernel.fn.__name__)
-        storages = [x.untyped_storage() for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+        given = [x.base if isinstance(x, TensorDescriptor) else x for x in (*args, *kwargs.values())]
+        storages = [x.untyped_storage() for x in given if isinstance(x, torch.Tensor)]
         spans[:] = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
         # Triton's own helpers, such as tl.sum, reach the language through tl.core, which a launch does not patch.
         scope = interpreter._patch_lang(tl.sum.fn)
@@ -123,6 +148,7 @@ def interpreted():
             create_fp_to_fp=cast,
             binary_op=checked_binary,
             create_dot=dot,
+            create_fma=fma,
             create_dot_scaled=dot_scaled,
             create_masked_load=checked_load,
             create_masked_store=checked_store,

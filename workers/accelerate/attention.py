@@ -10,8 +10,11 @@ from torch.overrides import TorchFunctionMode
 
 from ...kernels.attention.fp8 import attention, attention_refusal, choose_attention
 from ...kernels.backend import BackendError
+from ...kernels.doctor import seconds_per_call
 
-__all__ = ["attention_refusal", "redirect_attention", "use_fp8_attention"]
+__all__ = ["attention_refusal", "attention_slowdown", "redirect_attention", "use_fp8_attention"]
+
+TIMED_TOKENS, TIMED_HEADS = (4608, 16384), 24  # a picture of 1024×1024, and a short video
 
 
 def use_fp8_attention(model: nn.Module, device: torch.device) -> str:
@@ -37,6 +40,24 @@ def redirect_attention(layer: Any, attend: Callable[..., torch.Tensor]) -> None:
     if not isinstance(layer, _RedirectedLayer):
         layer.__class__ = _redirected(layer.__class__)
     layer.attend = attend
+
+
+@functools.cache
+def attention_slowdown(kernel: str, device: torch.device) -> str | None:
+    """Where FP8 attention gains nothing on this device, with the cure. Quantizing costs short sequences most."""
+    if kernel == "reference":
+        return "FP8 attention is slower than ordinary attention on a CPU. Use --attention auto"
+    speedups = {tokens: _speedup(kernel, device, tokens) for tokens in TIMED_TOKENS}
+    if slow := [f"{speedup:.2f}× at {tokens:,} tokens" for tokens, speedup in speedups.items() if speedup <= 1]:
+        return f"FP8 attention is no faster than torch's here ({', '.join(slow)}). For such sizes, use --attention auto"
+    return None
+
+
+def _speedup(kernel: str, device: torch.device, tokens: int) -> float:
+    shape, generator = (3, 1, tokens, TIMED_HEADS, 128), torch.Generator(device).manual_seed(0)
+    q, k, v = torch.randn(shape, generator=generator, dtype=torch.bfloat16, device=device).transpose(2, 3)
+    dense = seconds_per_call(lambda: torch.nn.functional.scaled_dot_product_attention(q, k, v), device)
+    return dense / seconds_per_call(lambda: attention(q, k, v, kernel=kernel), device)
 
 
 class _Redirect(TorchFunctionMode):

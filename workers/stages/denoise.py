@@ -6,7 +6,7 @@ import torch
 
 from ...api.step_cache import read_cache
 from ...loader.planning.plan import Plan
-from ..accelerate.attention import use_fp8_attention
+from ..accelerate.attention import attention_slowdown, use_fp8_attention
 from ..accelerate.graphs import record_blocks
 from ..accelerate.modulation import ModulationAhead
 from ..accelerate.step_cache import StepCache
@@ -27,6 +27,7 @@ class DenoiseStage(Stage):
 
     name = "denoise"
     compiled: "dict[str, CompiledBlocks]"  # by component
+    slow_attention: str | None
 
     @property
     def denoisers(self) -> list[Any]:
@@ -47,6 +48,8 @@ class DenoiseStage(Stage):
                 graphs = record_blocks(plans[name].model, self.device) if options.cuda_graphs else {}
                 required = bool(options.compile or options.cuda_graphs)
                 self.compiled[name] = CompiledBlocks(plans[name].architecture, required, graphs)
+        kernel = self.settings.get("attention")
+        self.slow_attention = kernel and attention_slowdown(kernel, self.device)
         if options.compile:
             self.settings["compile"] = "blocks"
 
@@ -55,7 +58,7 @@ class DenoiseStage(Stage):
         found = [f"{name} runs eagerly, because compiling failed: {reason}" for name, reason in failures.items()]
         if self.device.type != "cpu" and not self.compiled:
             found.append("the transformer runs eagerly. Leave out --no-compile")
-        return super().slowdowns() + found
+        return super().slowdowns() + found + [*filter(None, [self.slow_attention])]
 
     def transform_blocks(self, blocks: Any) -> None:
         watch_steps(blocks)

@@ -11,6 +11,8 @@ from ...schemes.base import FULL, Tensors, Weight
 from .hardware import is_supported
 from .torch_quantize import quantize8
 
+_SCALING = ("output_scales", "bias")
+
 
 def no_kernel_for(problem: Problem) -> str:
     return f"has no kernel for {problem.scheme.name}"
@@ -20,6 +22,7 @@ class GpuKernel(Kernel):
     """A subclass imports Triton and other libraries inside `run`, so that planning needs none of them."""
 
     packages: ClassVar[dict[str, str]] = {"triton": "triton"}  # module: what to install for it
+    unscaled_recipe: str | None = None
 
     @classmethod
     def refusal(cls, problem: Problem) -> str | None:
@@ -54,8 +57,23 @@ class GpuKernel(Kernel):
         super().__init__(weight, problem)
         self._name_recipe()
 
+    def ends_by_scaling(self) -> bool:
+        """Whether its last pass only applies `output_scales` and `bias`, and `run` skips that pass without them."""
+        return False
+
+    def split_steps(self) -> None:
+        if self.ends_by_scaling() and self.problem.dtype == torch.bfloat16:  # float16 could not hold the product
+            names = tuple(name for name in self.tensors if name not in _SCALING)
+            self.unscaled_recipe = f"{self.recipe} unscaled"
+            _RECIPES[self.unscaled_recipe] = (type(self), self.problem, names)
+
     def forward(self, x: Tensor) -> Tensor:
-        return _gpu_linear(x, list(self.tensors.values()), self.recipe)
+        tensors = self.tensors
+        if not (self.unscaled_recipe and torch.compiler.is_compiling()):
+            return _gpu_linear(x, list(tensors.values()), self.recipe)
+        # In plain torch, the compiler joins the scaling to whatever reads the result.
+        y = _gpu_linear(x, [t for name, t in tensors.items() if name not in _SCALING], self.unscaled_recipe)
+        return (y * tensors["output_scales"] + tensors.get("bias", 0.0)).to(x.dtype)
 
     def _name_recipe(self) -> None:
         names = tuple(self.tensors)
@@ -83,6 +101,7 @@ class TwoStepKernel(GpuKernel):
         """Whether the second step needs x as well as its codes."""
 
     def split_steps(self) -> None:
+        super().split_steps()
         problem = self.problem
         if problem.activation_bits != 8 or problem.in_features % (self.activation_format(problem)[1] or 1):
             return

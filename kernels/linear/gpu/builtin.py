@@ -58,7 +58,7 @@ class _Builtin(TwoStepKernel):
 
         bits = problem.activation_bits
         if bits == 4:
-            return cls.multiply4(x, *quantize4(x, tensors, problem.scheme.input_step), tensors, problem)
+            return cls.multiply4(x, *quantize4(x, tensors, problem.scheme.input_step, problem.target), tensors, problem)
         if len(x) <= FEW_ROWS and not _holds_8_bits(problem) and x.dtype != torch.float32:
             return few_rows_linear(x, tensors, problem)
         if bits == FULL:
@@ -110,6 +110,9 @@ class TorchKernel(_Builtin):
             if problem.scheme.weight_bits == 8 and (problem.svd_rank or layouts.input_group(problem)):
                 return "runs W8A8 only without block scales or a low-rank branch"
         return super().limitation(problem)
+
+    def ends_by_scaling(self) -> bool:
+        return self.problem.activation_bits == 4 and "up" not in self.tensors
 
     @staticmethod
     def multiply8(

@@ -36,11 +36,6 @@ def byte_type(target: Target) -> torch.dtype:
     return E4M3 if capability(target) >= 89 else torch.int8
 
 
-def stages(target: Target) -> int:
-    """How deep a loop's loads are pipelined. Each stage takes shared memory, of which gfx942 has only 64 KiB."""
-    return 2 if target.kind == "hip" else 3
-
-
 def two_sum_step(target: Target) -> int:
     """The step of a loop that keeps a partial sum beside its total. 128 fits where operands bypass the registers."""
     return 128 if capability(target) in (90, 100, 103) else 64

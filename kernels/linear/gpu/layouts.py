@@ -11,6 +11,7 @@ from .hardware import FNUZ, LIMITS, byte_type
 
 RANK_STEP = 32  # the low-rank branch is padded to a multiple of this
 FP4_STEP = 256  # the inputs of an FP4 product are padded to a multiple of this
+BLOCK = 128  # outputs that share a scale in block-scaled FP8 checkpoints
 _SLAB = 2048  # rows that are dequantized at a time, to bound the memory that loading takes
 
 
@@ -42,14 +43,20 @@ def for_expansion(weight: Weight, problem: Problem, fold: bool) -> dict[str, Ten
 
 
 def for_fp8(weight: Weight, problem: Problem) -> dict[str, Tensor]:
-    """For FP8 weights that go to the tensor cores as they are. `output_scales` is (groups, N)."""
+    """For FP8 weights that go to the tensor cores as they are. `output_scales` is (groups, N).
+
+    Where whole blocks of outputs share their groups' scales it is (groups, N / BLOCK), which halves the scaling.
+    """
     assert isinstance(weight.scheme, Fp8)
     codes, factor = weight.tensors["codes"], 1.0
     if byte_type(problem.target) == FNUZ:
         # Read as e4m3fnuz, e4m3's bits mean half as much, except that -0 becomes NaN.
         bits = codes.view(torch.uint8)
         codes, factor = bits.masked_fill(bits == 0x80, 0).view(FNUZ), 2.0
-    tensors = _extras(weight, problem) | {"codes": codes, "output_scales": weight.tensors["scales"].T * factor}
+    scales = weight.tensors["scales"]
+    if weight.scheme.group and torch.equal(scales[::BLOCK].repeat_interleave(BLOCK, 0)[: len(scales)], scales):
+        scales = scales[::BLOCK]
+    tensors = _extras(weight, problem) | {"codes": codes, "output_scales": scales.T * factor}
     if weight.scheme.static:
         tensors["input_scale"] = weight.tensors["input_scale"] * factor
     return settled(tensors)

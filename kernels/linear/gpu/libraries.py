@@ -1,6 +1,8 @@
 """Back ends whose product comes from an optional library: FlashInfer or FBGEMM."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from typing import ClassVar
 
@@ -14,6 +16,21 @@ from .base import GpuKernel
 from .hardware import byte_type, capability
 
 _FLASHINFER = GpuKernel.packages | {"flashinfer": "flashinfer-python"}
+_TUNED: set[tuple[Problem, int]] = set()
+
+
+@contextmanager
+def _tuned(problem: Problem, rows: int) -> Iterator[None]:
+    """The first time that a layer meets a number of rows, FlashInfer times its kernels for it. It keeps the best.
+
+    Without this it takes a default. It skips sizes that it counts as alike, and near ties go to the first kernel, so
+    that replicas tend to agree.
+    """
+    from flashinfer import autotune
+
+    with nullcontext() if (problem, rows) in _TUNED else autotune(tie_tolerance=0.03):
+        yield
+    _TUNED.add((problem, rows))
 
 
 class _UnfusedNvfp4(GpuKernel):
@@ -34,12 +51,16 @@ class _UnfusedNvfp4(GpuKernel):
     def prepare(self, weight: Weight) -> Tensors:
         return layouts.for_fp4(weight, self.problem) | {"alpha": _one(weight)}
 
+    def ends_by_scaling(self) -> bool:
+        return "up" not in self.tensors
+
     @classmethod
     def run(cls, x: Tensor, tensors: Tensors, problem: Problem) -> Tensor:
         from .triton_gemm import finish
         from .triton_quantize import quantize4
 
-        return finish(x, cls.product(*quantize4(x, tensors, problem.scheme.input_step), tensors), tensors, problem)
+        codes, scales = quantize4(x, tensors, problem.scheme.input_step, problem.target)
+        return finish(x, cls.product(codes, scales, tensors), tensors, problem)
 
     @staticmethod
     @abstractmethod
@@ -53,6 +74,11 @@ class CutlassKernel(_UnfusedNvfp4):
     name = "cutlass"
     packages = _FLASHINFER
     capabilities: ClassVar[tuple[int, ...]] = (100, 103, 107, 110, 120, 121)
+
+    @classmethod
+    def run(cls, x: Tensor, tensors: Tensors, problem: Problem) -> Tensor:
+        with _tuned(problem, len(x)):
+            return super().run(x, tensors, problem)
 
     @staticmethod
     def product(codes: Tensor, scales: Tensor, tensors: Tensors) -> Tensor:
@@ -114,6 +140,9 @@ class FlashInferKernel(CutlassKernel):
         tensors |= {"alpha": outputs[:1].clone()} if uniform else {"alpha": _one(weight), "output_scales": outputs}
         return layouts.settled(tensors)
 
+    def ends_by_scaling(self) -> bool:
+        return "output_scales" in self.tensors
+
     @classmethod
     def run(cls, x: Tensor, tensors: Tensors, problem: Problem) -> Tensor:
         if not problem.svd_rank:
@@ -123,17 +152,18 @@ class FlashInferKernel(CutlassKernel):
         from .triton_gemm import finish
 
         uniform = "output_scales" not in tensors
-        y = svdquant_linear(
-            x,
-            weight_fp4=tensors["codes"],
-            weight_sf=tensors["scales"].flatten(),
-            alpha=tensors["alpha"],
-            pre_quant_scale=tensors["inverse_smooth"],
-            l2t_smoothed=tensors["down"],
-            l1_scaled=tensors["up"],
-            global_scale=tensors["global_scale"],
-            bias=tensors.get("bias") if uniform else None,
-        )
+        with _tuned(problem, len(x)):
+            y = svdquant_linear(
+                x,
+                weight_fp4=tensors["codes"],
+                weight_sf=tensors["scales"].flatten(),
+                alpha=tensors["alpha"],
+                pre_quant_scale=tensors["inverse_smooth"],
+                l2t_smoothed=tensors["down"],
+                l1_scaled=tensors["up"],
+                global_scale=tensors["global_scale"],
+                bias=tensors.get("bias") if uniform else None,
+            )
         if uniform:
             return y
         return finish(x, y, {name: tensors[name] for name in ("output_scales", "bias") if name in tensors}, problem)
@@ -163,7 +193,8 @@ class FlashInferFp8Kernel(GpuKernel):
 
         codes, scales = quantize8(x, tensors, byte_type(problem.target))
         one = tensors["alpha"]
-        product = bmm_fp8(codes[None], tensors["codes"][None].mT, one, one, torch.bfloat16, backend="cublas")
+        with _tuned(problem, len(x)):
+            product = bmm_fp8(codes[None], tensors["codes"][None].mT, one, one, torch.bfloat16, backend="cublas")
         return finish(x, product[0], tensors, problem, scales)
 
 

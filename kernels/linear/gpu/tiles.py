@@ -16,7 +16,12 @@ class Tile(NamedTuple):
 
 # By kernel, and by architecture or else by kind of GPU. gfx942 has only 64 KiB of shared memory.
 TILES = {
-    ("expand", "cuda"): Tile(64, 128, 8, 1),
+    ("attend", "cuda"): Tile(128, 64, 8, 3),  # queries by keys
+    ("attend", "sm90"): Tile(128, 128, 8, 3),
+    ("attend", "sm100"): Tile(128, 128, 8, 3),
+    ("attend", "sm103"): Tile(128, 128, 8, 3),
+    ("attend", "hip"): Tile(128, 64, 8, 2),
+    ("expand", "cuda"): Tile(128, 128, 8, 1),
     ("expand", "hip"): Tile(64, 128, 8, 1),
     ("gemm8", "cuda"): Tile(128, 128, 8, 3),
     ("gemm8", "hip"): Tile(128, 128, 8, 2),

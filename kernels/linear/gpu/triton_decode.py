@@ -10,7 +10,7 @@ from ...schemes.base import Tensors
 from .hardware import LIMITS
 from .layouts import RANK_STEP, input_group
 from .tiles import tile_for
-from .triton_numbers import from_e2m1, from_e4m3, from_e8m0, to_byte
+from .triton_numbers import from_e4m3, from_e8m0, from_top_e2m1, to_byte, top_nibbles
 
 FEW_ROWS = 16
 _COLUMNS = 128  # a multiple of every scheme's group
@@ -82,7 +82,7 @@ def _dequantize(
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
-    outer: tl.tensor,
+    factors: tl.tensor,
     rows: tl.tensor,
     tile: tl.tensor,
     n: tl.tensor,
@@ -92,19 +92,19 @@ def _dequantize(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """One float32 tile of the quantized weight, zero outside it."""
+    """One float32 tile of the quantized weight times each row's factor, zero outside it."""
     if SCHEME == "fp8":
         values = from_e4m3(_load(codes, rows, n, tile * COLUMNS + tl.arange(0, COLUMNS), k))
     else:
         # K is a multiple of 16. Written this way, the compiler sees that rows are aligned.
-        packed = _load(codes, rows, n, tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2), k // 16 * 8)
-        nibbles = tl.reshape(tl.join(packed & 15, packed >> 4), (ROWS, COLUMNS))
+        words = codes.to(tl.pointer_type(tl.int32), bitcast=True)
+        nibbles = top_nibbles(_load(words, rows, n, tile * (COLUMNS // 8) + tl.arange(0, COLUMNS // 8), k // 16 * 2))
         if SCHEME == "int4":
-            values = (nibbles ^ 8).to(tl.float32) - 8.0
+            values = (nibbles >> 28).to(tl.float32)
         elif SCHEME == "awq":
-            values = nibbles.to(tl.float32)
+            values = (nibbles.to(tl.uint32, bitcast=True) >> 28).to(tl.float32)
         else:
-            values = from_e2m1(nibbles)
+            values = from_top_e2m1(nibbles)
 
     if scales is not None:
         groups = tile * (COLUMNS // GROUP) + tl.arange(0, COLUMNS // GROUP)
@@ -113,13 +113,18 @@ def _dequantize(
             steps = from_e4m3(steps)
         elif SCHEME == "mxfp4":
             steps = from_e8m0(steps)
-        grouped = tl.reshape(values, (ROWS, COLUMNS // GROUP, GROUP)) * steps.to(tl.float32)[:, :, None]
+        grouped = tl.reshape(values, (ROWS, COLUMNS // GROUP, GROUP)) * (steps.to(tl.float32) * factors)[:, :, None]
         if zeros is not None:
-            grouped += _load(zeros, rows, n, groups, tl.cdiv(k, GROUP)).to(tl.float32)[:, :, None]
+            grouped += (_load(zeros, rows, n, groups, tl.cdiv(k, GROUP)).to(tl.float32) * factors)[:, :, None]
         values = tl.reshape(grouped, (ROWS, COLUMNS))
-    if outer is not None:
-        values *= tl.load(outer + rows, rows < n, 0.0)[:, None]
+    else:
+        values *= factors
     return values
+
+
+@triton.jit
+def _by_row(scales: tl.tensor, rows: tl.tensor, n: tl.tensor) -> tl.tensor:
+    return tl.load(scales + rows[:, None], rows[:, None] < n, 1.0) if scales is not None else 1.0
 
 
 @triton.jit
@@ -163,19 +168,22 @@ def _expand(
 ) -> None:
     tile = tl.program_id(0)
     rows, columns = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tile * COLUMNS + tl.arange(0, COLUMNS)
-    values = _dequantize(codes, scales, zeros, outer, rows, tile, n, k, SCHEME, GROUP, ROWS, COLUMNS)
-    # The low-rank branch sees raw inputs, so the two parts are added on that side of the smoothing.
-    if smooth is not None and (RANK > 0 or output_scales is None):
-        factors = tl.load(smooth + columns, columns < k, 1.0)[None, :]
-        values = _fold(values * (1.0 / factors), down, up, rows, columns, n, k, RANK)
-        if output_scales is not None:
-            values *= factors
+    factors = _by_row(outer, rows, n)
+    smoothing = tl.load(smooth + columns, columns < k, 1.0)[None, :] if smooth is not None else 1.0
+    # The low-rank branch sees raw inputs. So does a 16-bit weight, but an 8-bit one sees smoothed inputs.
+    if output_scales is None:
+        values = _dequantize(codes, scales, zeros, factors, rows, tile, n, k, SCHEME, GROUP, ROWS, COLUMNS)
+        values = _fold(values * (1.0 / smoothing), down, up, rows, columns, n, k, RANK)
     else:
-        values = _fold(values, down, up, rows, columns, n, k, RANK)
-
-    if output_scales is not None:
-        inverse = 1.0 / tl.load(output_scales + rows, rows < n, 1.0)
-        values = to_byte(values * inverse[:, None], out.dtype.element_ty, LIMIT)
+        inverse = 1.0 / _by_row(output_scales, rows, n)
+        values = _dequantize(codes, scales, zeros, factors * inverse, rows, tile, n, k, SCHEME, GROUP, ROWS, COLUMNS)
+        if RANK > 0:
+            branch = _fold(tl.zeros((ROWS, COLUMNS), tl.float32), down, up, rows, columns, n, k, RANK)
+            # The product leaves each thread other elements than it decoded. Reshaped, the branch is what moves.
+            branch = tl.reshape((branch * smoothing * inverse).to(tl.float16), (ROWS, COLUMNS // 16, 16))
+            values = tl.reshape(tl.reshape(values, branch.shape) + branch.to(tl.float32), (ROWS, COLUMNS))
+        if out.dtype.element_ty.is_int():  # FP8 needs no clamp: the scale was chosen from these same values
+            values = to_byte(values, out.dtype.element_ty, LIMIT)
     places = rows[:, None].to(tl.int64) * k + columns[None, :]
     tl.store(out + places, values.to(out.dtype.element_ty), (rows < n)[:, None] & (columns < k)[None, :])
 
@@ -203,10 +211,10 @@ def _few_rows(
     COLUMNS: tl.constexpr,
 ) -> None:
     rows, tokens = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, TOKENS)
-    total = tl.zeros((ROWS, TOKENS), tl.float32)
+    total, factors = tl.zeros((ROWS, TOKENS), tl.float32), _by_row(outer, rows, n)
     for tile in range(tl.cdiv(k, COLUMNS)):
         columns = tile * COLUMNS + tl.arange(0, COLUMNS)
-        values = _dequantize(codes, scales, zeros, outer, rows, tile, n, k, SCHEME, GROUP, ROWS, COLUMNS)
+        values = _dequantize(codes, scales, zeros, factors, rows, tile, n, k, SCHEME, GROUP, ROWS, COLUMNS)
         if smooth is not None:
             values *= (1.0 / tl.load(smooth + columns, columns < k, 1.0))[None, :]
         values = _fold(values, down, up, rows, columns, n, k, RANK)

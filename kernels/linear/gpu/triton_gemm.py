@@ -8,8 +8,8 @@ from torch import Tensor
 from ...backend import Problem
 from ...numbers import E4M3
 from ...schemes.base import Tensors
-from .hardware import two_sum_step
-from .layouts import FP4_STEP, RANK_STEP
+from .hardware import capability, two_sum_step
+from .layouts import BLOCK, FP4_STEP, RANK_STEP
 from .tiles import Tile, tile_for
 
 _BAND = tl.constexpr(8)  # tiles of rows that are worked across together, so that their operands stay in the cache
@@ -21,6 +21,7 @@ def gemm8(
 ) -> Tensor:
     """The layer from x's 8-bit codes and scales and an 8-bit weight. Only the low-rank branch reads x itself."""
     out, grid, epilogue = _begin(x, tensors, problem, tile_for("gemm8", problem.target))
+    promote = capability(problem.target) == 89 and codes.dtype.is_floating_point
     _gemm8[grid](
         codes,
         weight,
@@ -28,7 +29,9 @@ def gemm8(
         **epilogue,
         k=problem.in_features,
         GROUP=group,
-        DEPTH=min(group, two_sum_step(problem.target)) if group else 128,
+        SPAN=BLOCK if group and tensors["output_scales"].shape[1] < problem.out_features else 1,
+        PROMOTE=promote,
+        DEPTH=min(group or 128, two_sum_step(problem.target)) if group or promote else 128,
     )
     return out
 
@@ -51,15 +54,24 @@ def gemm4(x: Tensor, codes: Tensor, scales: Tensor, tensors: Tensors, problem: P
 
 
 def finish(x: Tensor, product: Tensor, tensors: Tensors, problem: Problem, scales: Tensor | None = None) -> Tensor:
-    """The epilogue alone, for a product of codes that a library made. `scales` has one entry for each token."""
-    out, grid, epilogue = _begin(x, tensors, problem, Tile(128, 128, 8 if "up" in tensors else 16, 1))
-    _finish[grid](product.contiguous(), scales, **epilogue)
+    """The epilogue alone, for a product of codes that a library made. `scales` has one entry for each token.
+
+    Where the types allow, it overwrites the product, much of which is still in the cache.
+    """
+    product, tile = product.contiguous(), Tile(128, 128, 8 if "up" in tensors else 16, 1)
+    out = product if product.dtype == x.dtype else None
+    if out is not None and scales is None and not tensors.keys() & {"output_scales", "up", "bias"}:
+        return out
+    out, grid, epilogue = _begin(x, tensors, problem, tile, out)
+    _finish[grid](product, scales, **epilogue)
     return out
 
 
-def _begin(x: Tensor, tensors: Tensors, problem: Problem, tile: Tile) -> tuple[Tensor, tuple[int], dict[str, object]]:
+def _begin(
+    x: Tensor, tensors: Tensors, problem: Problem, tile: Tile, out: Tensor | None = None
+) -> tuple[Tensor, tuple[int], dict[str, object]]:
     m, n = len(x), problem.out_features
-    out = x.new_empty(m, n)
+    out = x.new_empty(m, n) if out is None else out
     low = x @ tensors["down"] if "down" in tensors else None
     arguments: dict[str, object] = {name: tensors.get(name) for name in ("output_scales", "up", "bias")}
     arguments |= {"low": low, "out": out, "m": m, "n": n, "RANK": 0 if low is None else low.shape[1]}
@@ -126,8 +138,11 @@ def _gemm8(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
+    PROMOTE: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    """With a GROUP, each run of that many inputs has scales of its own, and SPAN outputs share one of the weight's."""
     row, column = _place(m, n, ROWS, COLUMNS)
     rows, columns, depths = row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
     codes, weight = codes + row * k, weight + column * k
@@ -137,8 +152,18 @@ def _gemm8(
         left = tl.load(codes + start + _offsets(ROWS, DEPTH, k), (rows < m)[:, None] & remaining, 0.0)
         right = tl.trans(tl.load(weight + start + _offsets(COLUMNS, DEPTH, k), (columns < n)[:, None] & remaining, 0.0))
         if GROUP is not None:
-            part = tl.dot(left, right) * tl.load(scales + start // GROUP * m + rows, rows < m, 0.0)[:, None]
-            total += part * tl.load(output_scales + start // GROUP * n + columns, columns < n, 0.0)[None, :]
+            # The scales are asked for first, so that they arrive while the product runs.
+            by_row = tl.load(scales + start // GROUP * m + rows, rows < m, 0.0)[:, None]
+            own = output_scales + start // GROUP * tl.cdiv(n, SPAN)
+            if COLUMNS <= SPAN:
+                by_tile = tl.load(own + column // SPAN)
+                total += tl.dot(left, right) * (by_row * by_tile)
+            else:
+                by_column = tl.load(own + columns // SPAN, columns < n, 0.0)[None, :]
+                total += tl.dot(left, right) * by_row * by_column
+        elif PROMOTE:
+            # Ada's FP8 accumulator is as narrow as Hopper's, but there the argument only keeps this addition apart.
+            total += tl.dot(left, right, max_num_imprecise_acc=DEPTH)
         else:
             # Hopper's FP8 accumulator keeps about 14 bits. This moves each step's sum into a true float32.
             total = tl.dot(left, right, total, max_num_imprecise_acc=DEPTH, out_dtype=total.dtype)

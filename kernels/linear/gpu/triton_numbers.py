@@ -5,10 +5,17 @@ import triton.language as tl
 
 
 @triton.jit
-def from_e2m1(codes: tl.tensor) -> tl.tensor:
-    # Laid into a float16, subnormals included, the fields are off only by the difference of the exponent biases.
-    bits = codes.to(tl.uint16)
-    return (((bits & 8) << 12) | ((bits & 7) << 9)).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+def top_nibbles(words: tl.tensor) -> tl.tensor:
+    """(R, C) int32 words to (R, 8C), with each nibble in turn as the top four bits. The bits below are left over."""
+    halves = tl.join(words << 16, words)
+    quarters = tl.join(halves << 8, halves)
+    return tl.reshape(tl.join(quarters << 4, quarters), (words.shape[0], 8 * words.shape[1]))
+
+
+@triton.jit
+def from_top_e2m1(nibbles: tl.tensor) -> tl.tensor:
+    # Laid into a float32, subnormals included, the fields are off only by the difference of the exponent biases.
+    return ((nibbles >> 6).to(tl.uint32, bitcast=True) & 0x81C00000).to(tl.float32, bitcast=True) * 2.0**126
 
 
 @triton.jit
@@ -31,6 +38,31 @@ def to_e2m1(values: tl.tensor, step: tl.tensor) -> tl.tensor:
     high = tl.where(size >= 3.5 * step, tl.where(size > 5.0 * step, 7, 6), tl.where(size > 2.5 * step, 5, 4))
     codes = tl.where(size >= 1.75 * step, high, low) | tl.where(values < 0, 8, 0)
     return tl.where(step == 0, 0, codes).to(tl.uint8)
+
+
+@triton.jit
+def quotient(values: tl.tensor, divisor: tl.tensor, inverse: tl.tensor) -> tl.tensor:
+    """values / divisor in three instructions. Unlike values × inverse it is exact where it can be, as at ties."""
+    rough = values * inverse
+    return tl.fma(tl.fma(rough, -divisor, values), inverse, rough)
+
+
+@triton.jit
+def packed_e2m1(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
+    """Two values to a byte, rounded by Blackwell's own instruction."""
+    return tl.inline_asm_elementwise(
+        """{ .reg .b8 a, b, c, d;
+        cvt.rn.satfinite.e2m1x2.f32 a, $5, $1;
+        cvt.rn.satfinite.e2m1x2.f32 b, $6, $2;
+        cvt.rn.satfinite.e2m1x2.f32 c, $7, $3;
+        cvt.rn.satfinite.e2m1x2.f32 d, $8, $4;
+        mov.b32 $0, {a, b, c, d}; }""",
+        "=r,f,f,f,f,f,f,f,f",
+        [even, odd],
+        dtype=tl.uint8,
+        is_pure=True,
+        pack=4,
+    )
 
 
 @triton.jit
