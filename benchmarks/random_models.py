@@ -109,6 +109,8 @@ class RandomModel(Model):
         return self._class(name).config_class(**arguments).to_dict()
 
     def _checkpoint(self, name: str) -> Checkpoint:
+        if name in self.options.component:
+            return super()._checkpoint(name)
         config, tensors = self._config(name), {}
         packed = self.svdquant and name.startswith("transformer")
         once = {id(like): (key, like) for key, like in self.skeleton(name).state_dict(keep_vars=True).items()}

@@ -16,7 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 sys.path[0] = str(ROOT / "benchmarks")  # in place of this folder, so that it is imported as a package
 
-from gpu.sections import PARTS, SECTIONS  # noqa: E402
+from gpu.sections import DEFAULT_PARTS, PARTS, SECTIONS  # noqa: E402
 
 
 def make_importable(site: Path, wheels: Path | None) -> None:
@@ -39,13 +39,13 @@ def main() -> int:
         epilog="\n".join(parts),
         formatter_class=argparse.RawTextHelpFormatter,
     )
-    parser.add_argument("names", nargs="*", metavar="PART | SECTION", help="what to run; all three parts by default")
+    parser.add_argument("names", nargs="*", metavar="PART | SECTION", help="what to run; parts 1 to 3 by default")
     parser.add_argument("--wheels", type=Path, metavar="DIR", help="the folder that `make gpu-wheels` filled")
     parser.add_argument("--output", type=Path, default=Path("out-gpu.jsonl"), metavar="FILE", help="is appended to")
     parser.add_argument("--blocks", type=int, default=4, metavar="N", help="the depth of Wan's and H3's transformers")
     parser.add_argument("--small", action="store_true", help="rehearse on the CPU, where the times mean nothing")
     options = parser.parse_args()
-    names = set(options.names or map(str, PARTS))
+    names = set(options.names or map(str, PARTS if options.small else DEFAULT_PARTS))
     if unknown := names - {section.name for section in SECTIONS} - set(map(str, PARTS)):
         parser.error(f"there is no part or section {', '.join(sorted(unknown))}; --help lists them")
     if options.wheels and not any(options.wheels.glob("*.whl")):

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -60,7 +61,8 @@ class Bench:
         from support.triton_interpreter import interpreted
         from support.triton_layers import emulated_scaled_mm, posing_as
 
-        with posing_as("sm90"), interpreted(), emulated_scaled_mm(allow_fast_accum=True):
+        fewer_keys = mock.patch("quadtone.kernels.attention.fp8.LONG_CHECK", 512)
+        with posing_as("sm90"), interpreted(), emulated_scaled_mm(allow_fast_accum=True), fewer_keys:
             yield
 
     def time(self, call: Callable[[], object], budget: float = 0.15) -> float:

@@ -24,6 +24,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "4-bit, compiled, offloaded": {"compile": True, "offload": "layers"},
     "4-bit, compiled": {"compile": True},
     "4-bit, offloaded": {"compile": False, "offload": "layers"},
+    "4-bit, expanded": {"compile": False, "expand_weights": True},
     "FP8": {"compile": False, "model": "demo-dense", "quantization": "fp8"},
     "FP8, FP8 attention": {"compile": False, "model": "demo-dense", "quantization": "fp8", "attention": "fp8"},
     "INT8": {"compile": False, "model": "demo-dense", "quantization": "int8"},

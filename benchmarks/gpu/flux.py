@@ -1,5 +1,6 @@
 """FLUX.1-dev's transformer at 1024×1024, against compiled BF16. The other components are thin, to load quickly."""
 
+from flux_files import write_transformer
 from random_models import FLUX, changed
 
 from .bench import Bench
@@ -25,7 +26,7 @@ PIPELINE = {
 }
 SMALL_PIPELINE = changed(
     PIPELINE,
-    transformer={"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 1, "joint_attention_dim": 64},
+    transformer={"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 2, "joint_attention_dim": 64},
     text_encoder_2={"d_model": 64},
 )
 BASELINE = ("BF16, compiled", {"compile": True})
@@ -48,6 +49,23 @@ def fp8(bench: Bench) -> None:
 
 def four_bit(bench: Bench) -> None:
     _compare(bench, "4-bit", {"svdquant": True})
+    if not bench.small:  # the option does nothing on a CPU
+        expanded = {"svdquant": True, "compile": True, "expand_weights": True}
+        compare(bench, workload(bench), {"4-bit, compiled, expanded": expanded})
+
+
+def nunchaku(bench: Bench) -> None:
+    """From a file in the layout that most 4-bit FLUX checkpoints have. Its weights are unrelated to the baseline's."""
+    work, folder = workload(bench), bench.scratch / "nunchaku"
+    write_transformer(folder, nunchaku=True, **work.pipeline["transformer"][1])
+    options = {"component": {"transformer": str(folder)}, "compile": not bench.small}
+    compare(bench, work, {"Nunchaku INT4": options}, same_weights=False)
+
+
+def cuda_graphs(bench: Bench) -> None:
+    """A rehearsal has no graphs to record, and runs eagerly."""
+    options = {"quantization": "fp8", "compile": not bench.small, "cuda_graphs": not bench.small}
+    compare(bench, workload(bench), {"FP8, CUDA graphs": options})
 
 
 def workload(bench: Bench) -> Workload:
@@ -55,7 +73,7 @@ def workload(bench: Bench) -> Workload:
         request = {"width": 64, "height": 64, "max_sequence_length": 8}
         return Workload("flux", SMALL_PIPELINE, request, 2, BASELINE, least=request)
     least = {"width": 128, "height": 128, "max_sequence_length": 32}
-    return Workload("flux", PIPELINE, {"width": 1024, "height": 1024}, 28, BASELINE, least)
+    return Workload("flux", PIPELINE, {"width": 1024, "height": 1024}, 20, BASELINE, least)
 
 
 def _compare(bench: Bench, weights: str, options: Row) -> None:

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from quadtone.kernels.backend import Kernel
+from quadtone.kernels.backend import Kernel, Problem
 from quadtone.kernels.doctor import candidates
 from quadtone.kernels.linear.check import absence, limit_for, moved
 from quadtone.kernels.linear.choose import choose
 from quadtone.kernels.linear.reference import ReferenceKernel
 from quadtone.kernels.schemes.base import Weight
-from quadtone.kernels.synthetic import random_weight, relative_error
+from quadtone.kernels.synthetic import random_weight, relative_error, with_shared_scales
 
 from .bench import Bench, spread
 
@@ -41,6 +41,11 @@ def layers(bench: Bench) -> None:
                 bench.record(f"{model}: {what}", mean_speedup=statistics.geometric_mean(each))
 
 
+def typical_weight(bench: Bench, problem: Problem) -> Weight:
+    weight = random_weight(problem, bench.device)
+    return with_shared_scales(weight) or weight
+
+
 def accuracy(layer: Kernel, weight: Weight, x: Tensor) -> dict[str, float]:
     """The error and its limit. The reference runs on the CPU, so it computes only some tokens and outputs."""
     tokens, outputs = spread(len(x)), spread(weight.out_features)
@@ -54,7 +59,7 @@ def _shape(bench: Bench, m: int, k: int, n: int) -> dict[str, float]:
     dense = bench.time(partial(linear, x, bench.normal(n, k), bench.normal(n)))
     for label in SCHEMES if m > 1 else ONE_ROW_SCHEMES:
         sample = bench.problem(label, k, n)
-        weight, bits = random_weight(sample, bench.device), choose(sample).problem.activation_bits
+        weight, bits = typical_weight(bench, sample), choose(sample).problem.activation_bits
         for kernel, problem in candidates(sample):
             if problem.activation_bits == bits and not absence(kernel):
                 with bench.guard(what := f"{label} {problem.precision} on {kernel.name}"):

@@ -39,7 +39,7 @@ class Workload:
     least: Row | None = None  # changes to the request that leave the GPU almost nothing to do
 
 
-def compare(bench: Bench, workload: Workload, variants: dict[str, Row]) -> None:
+def compare(bench: Bench, workload: Workload, variants: dict[str, Row], same_weights: bool = True) -> None:
     """Record the baseline, unless an earlier section has, and then each variant beside it."""
     path = bench.scratch / f"{workload.name}.pt"
     if not path.exists():
@@ -55,9 +55,8 @@ def compare(bench: Bench, workload: Workload, variants: dict[str, Row]) -> None:
             row, pictures = _measure(bench, workload, options)
             speedup = baseline["step_seconds"] / row["step_seconds"]
             saving = row["peak_bytes"] and 1 - row["peak_bytes"] / baseline["peak_bytes"]
-            bench.record(
-                what, speedup=speedup, peak_saving=saving, error=distance(pictures, expected), limit=LIMIT, **row
-            )
+            row |= {"error": distance(pictures, expected), "limit": LIMIT} if same_weights else {}
+            bench.record(what, speedup=speedup, peak_saving=saving, **row)
 
 
 def load_random(bench: Bench, pipeline: Pipeline, options: Row) -> LocalPipeline:
@@ -85,7 +84,8 @@ def generate(pipeline: LocalPipeline, **fields: Any) -> tuple[Tensor, dict[str, 
 def report(pipeline: LocalPipeline, stage: str = "denoise") -> Row:
     """What a stage says that it runs on, as `quadtone status` would show it."""
     worker = pipeline.stages[stage].describe()
-    return {"weight_bytes": worker.weight_bytes, "backends": dict(worker.backends), "settings": dict(worker.settings)}
+    row = {"weight_bytes": worker.weight_bytes, "backends": dict(worker.backends), "settings": dict(worker.settings)}
+    return row | {"slowdowns": list(worker.slowdowns)}
 
 
 def distance(pictures: Tensor, expected: Tensor) -> float:

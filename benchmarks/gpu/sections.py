@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-PARTS = {1: "Correctness", 2: "FLUX.1 at full size", 3: "Kernels and video"}
+PARTS = {1: "Correctness", 2: "FLUX.1 at full size", 3: "Kernels and video", 4: "Only when asked for"}
+DEFAULT_PARTS = (1, 2, 3)  # they fit half an hour
 PART_SECONDS = 470  # a section gets no more than what its part has left of these
 
 
@@ -28,4 +29,6 @@ SECTIONS = (
     Section("layers", 3, "gpu.layers:layers", 90),
     Section("h3", 3, "gpu.video:h3", 180),
     Section("wan", 3, "gpu.video:wan", 180),
+    Section("flux-nunchaku", 4, "gpu.flux:nunchaku", 240),
+    Section("flux-graphs", 4, "gpu.flux:cuda_graphs", 240),
 )

@@ -9,18 +9,21 @@ import torch
 from torch.nn.functional import gelu
 from triton.runtime.errors import OutOfResources
 
+from quadtone.kernels.attention.fp8 import attention
 from quadtone.kernels.backend import Kernel, Target
 from quadtone.kernels.linear.gpu import TorchKernel, TritonKernel
 from quadtone.kernels.linear.gpu.hardware import byte_type, has_fp8
 from quadtone.kernels.linear.gpu.tiles import TILES, Tile, tile_for
-from quadtone.kernels.synthetic import random_weight, relative_error
+from quadtone.kernels.synthetic import relative_error
 
+from . import attention as attentions
 from . import layers
 from .bench import Bench, spread
 
 # What to try besides the present choice: rows, columns, warps and stages.
 CANDIDATES = {
-    "expand": [(64, 128, 4, 1), (128, 128, 4, 1), (128, 128, 8, 1), (64, 256, 8, 1)],
+    "attend": [(128, 64, 8, 3), (128, 128, 8, 2), (64, 128, 4, 2), (64, 64, 4, 3), (128, 128, 8, 4)],
+    "expand": [(64, 128, 4, 1), (64, 128, 8, 1), (128, 256, 16, 1), (64, 256, 8, 1)],
     "gemm8": [(128, 128, 8, 4), (128, 128, 4, 3), (64, 128, 4, 4), (256, 128, 8, 3), (128, 256, 8, 3)],
     "gemm4": [(128, 128, 4, 3), (128, 128, 8, 4), (128, 256, 8, 3), (128, 256, 4, 3)],
 }
@@ -36,11 +39,16 @@ LAYERS: list[tuple[str, type[Kernel], str, int, int]] = [  # and its scheme, act
 def tiles(bench: Bench) -> None:
     """The speedup is over the present choice. To adopt a tile, give it a row in kernels/linear/gpu/tiles.py."""
     with bench.gpu_kernels():
+        if has_fp8(Target.of(bench.device)):
+            for tokens in (40,) if bench.small else (4608, 32768):
+                inputs = attentions.inputs(bench, tokens, 1 if bench.small else 24)
+                call, accuracy = (partial(f, *inputs, kernel="triton") for f in (attention, attentions.accuracy))
+                _sweep(bench, "attend", f"{tokens} tokens", call, accuracy)
         for kernel, backend, label, bits, tokens in LAYERS:
             m, k, n = (20, 128, 32) if bench.small else (tokens, 12288, 3072)
             problem = replace(bench.problem(label, k, n), activation_bits=bits)
             if not backend.refusal(problem):
-                weight, x = random_weight(problem, bench.device), bench.normal(m, k)
+                weight, x = layers.typical_weight(bench, problem), bench.normal(m, k)
                 layer = backend(weight, problem)
                 _sweep(bench, kernel, label, partial(layer, x), partial(layers.accuracy, layer, weight, x))
 

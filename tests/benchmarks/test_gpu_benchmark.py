@@ -50,6 +50,7 @@ def test_flux_is_held_to_compiled_bf16(small):
     assert max(four_bit["weight_bytes"], fp8["weight_bytes"]) < dense["weight_bytes"]
     assert four_bit["error"] > fp8["error"] > small["flux-bf16"]["BF16, eager, FP8 attention"]["error"] > 0
     assert ["compile" in row["settings"] for row in (dense, fp8, four_bit)] == [True, False, True]
+    assert ["FP8 attention is slower" in str(row["slowdowns"]) for row in (fp8, four_bit)] == [False, True]
     for row in (fp8, four_bit):
         assert row["speedup"] == dense["step_seconds"] / row["step_seconds"]
     # The profile is of one step: its two blocks, and nothing of the encoders or the VAE.
@@ -130,7 +131,7 @@ def test_each_kind_of_trouble_fails_its_own_section_and_loses_nothing(tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [([], "no GPU"), (["4"], "no part or section 4"), (["--wheels", "."], "holds no wheels")],
+    [([], "no GPU"), (["9"], "no part or section 9"), (["--wheels", "."], "holds no wheels")],
 )
 def test_it_refuses_what_it_cannot_run(tmp_path, arguments, message):
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
