@@ -29,6 +29,11 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "FP8, FP8 attention": {"compile": False, "model": "demo-dense", "quantization": "fp8", "attention": "fp8"},
     "INT8": {"compile": False, "model": "demo-dense", "quantization": "int8"},
 }
+# Tracing the reference's 4-bit arithmetic would take most of a rehearsal's time.
+SMALL_VARIANTS: dict[str, dict[str, Any]] = {
+    "4-bit": VARIANTS["4-bit"],
+    "dense, compiled, offloaded": {"compile": True, "model": "demo-dense", "offload": "layers"},
+}
 
 
 def demo(bench: Bench) -> None:
@@ -37,7 +42,7 @@ def demo(bench: Bench) -> None:
     dense = LocalPipeline(ModelOptions(model="demo-dense", lora=lora, compile=False), "cpu")
     plain, adapted = _draw(dense, wanted), _draw(dense, wanted, use_lora=["random"])
     effect = distance(plain, adapted)
-    for what, options in list(VARIANTS.items())[: 2 if bench.small else None]:
+    for what, options in (SMALL_VARIANTS if bench.small else VARIANTS).items():
         if "attention" in options and (reason := attention_refusal(Target.of(bench.device))):
             bench.record(what, skipped=f"FP8 attention {reason}")
             continue

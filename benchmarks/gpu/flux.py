@@ -78,7 +78,7 @@ def workload(bench: Bench) -> Workload:
 
 def _compare(bench: Bench, weights: str, options: Row) -> None:
     ways = list(WAYS.items())
-    if bench.small:  # between them, the three sections still take every way
-        ways = {"BF16": ways[3:], "FP8": ways[2:3], "4-bit": ways[1:2]}[weights]
+    if bench.small:  # tracing is slow, so only the baseline is compiled
+        ways = ways[2:3] if weights == "FP8" else ways[3:]
     variants = {f"{weights}, {way}": options | more for way, more in ways}
     compare(bench, workload(bench), {what: one for what, one in variants.items() if what != BASELINE[0]})

@@ -22,7 +22,13 @@ from .sections import PART_SECONDS, Section
 FORMAT_VERSION = 1
 PACKAGES = ("torch", "triton", "diffusers", "transformers", "huggingface-hub", "flashinfer-python")
 # A rehearsal forks its sections, so it imports these once for all of them.
-SLOW_IMPORTS = ("diffusers:FluxAutoBlocks", "transformers:T5EncoderModel", "support.triton_interpreter")
+SLOW_IMPORTS = (
+    "diffusers:FluxAutoBlocks",
+    "quadtone.workers.accelerate.compile",
+    "diffusers:MiniMaxH3Blocks",
+    "transformers:T5EncoderModel",
+    "support.triton_interpreter",
+)
 
 
 def run(sections: Sequence[Section], bench: Bench, part_seconds: float = PART_SECONDS) -> bool:

@@ -40,16 +40,16 @@ def test_the_small_mode_passes_every_section(small, monkeypatch):
         section.name: "passed" for section in SECTIONS
     }
     assert small["hardware-tests"]["collected"]["tests"] > 20
-    assert small["demo"]["4-bit, compiled, offloaded"]["settings"].keys() >= {"compile", "offload", "lora"}
+    assert small["demo"]["dense, compiled, offloaded"]["settings"].keys() >= {"compile", "offload", "lora"}
 
 
 @pytest.mark.slow
 def test_flux_is_held_to_compiled_bf16(small):
     dense, fp8 = small["flux-bf16"]["BF16, compiled"], small["flux-fp8"]["FP8, eager"]
-    four_bit = small["flux-4bit"]["4-bit, compiled, FP8 attention"]
+    four_bit = small["flux-4bit"]["4-bit, eager, FP8 attention"]
     assert max(four_bit["weight_bytes"], fp8["weight_bytes"]) < dense["weight_bytes"]
     assert four_bit["error"] > fp8["error"] > small["flux-bf16"]["BF16, eager, FP8 attention"]["error"] > 0
-    assert ["compile" in row["settings"] for row in (dense, fp8, four_bit)] == [True, False, True]
+    assert ["compile" in row["settings"] for row in (dense, fp8, four_bit)] == [True, False, False]
     assert ["FP8 attention is slower" in str(row["slowdowns"]) for row in (fp8, four_bit)] == [False, True]
     for row in (fp8, four_bit):
         assert row["speedup"] == dense["step_seconds"] / row["step_seconds"]
