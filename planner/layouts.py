@@ -74,7 +74,7 @@ class Planner:
 
     def layouts(self, gpus: int) -> list[Layout]:
         """A layout that does not fit is followed by the least change that makes it fit, if there is one."""
-        found = []
+        found: list[Layout] = []
         for mesh in self._meshes(gpus):
             widest = max(degree for degree in self._degrees("encode") if degree <= mesh.size)
             offloads = (True,) if self._config.offload else (False, True)

@@ -15,11 +15,12 @@ from ...loader.shard import Ranks
 @contextmanager
 def divided_guidance(pipeline: Any, ranks: Ranks) -> Iterator[None]:
     """Inside, the pipeline's guiders hand its loop only this rank's branches, and fetch the others' predictions."""
-    stock = {part: type(part) for part in pipeline.components.values() if isinstance(part, BaseGuidance)}
+    stock: dict[Any, type] = {
+        part: type(part) for part in pipeline.components.values() if isinstance(part, BaseGuidance)
+    }
     try:
         for guider, cls in stock.items():
-            divided: Any = guider
-            divided.__class__, divided.ranks = _divided(cls), ranks
+            guider.__class__, guider.ranks = _divided(cls), ranks
         yield
     finally:
         for guider, cls in stock.items():

@@ -79,8 +79,8 @@ class DenoiseStage(Stage):
         def after_step(block_state: Any, index: int) -> None:
             latents, steps = block_state.latents, len(block_state.timesteps)
             prediction = predictor.after_step(latents, index + 1, steps)
-            on_step = partial(context.on_step, cached_steps=cache.end_step()) if cache else context.on_step
-            on_step(index + 1, steps, bool(latents.isfinite().all()), *filter(None, [prediction]))
+            cached = {"cached_steps": cache.end_step()} if cache else {}
+            context.on_step(index + 1, steps, bool(latents.isfinite().all()), *filter(None, [prediction]), **cached)
 
         wanted = self.workflows[self.family.workflow(context.request)].needed_later
         predictor = Predictor(context, lambda state: self.result(context, state, wanted))
