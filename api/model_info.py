@@ -59,6 +59,7 @@ class ModelInfo:
     min_steps: int = 1
     fixed_steps: bool = False  # it was distilled for one schedule, so it takes only its default
     sequence_step: int = 1  # max_sequence_length is a multiple of this
+    min_side: int = 0  # where that is more than one step
     max_side: int = MAX_SIDE
     max_aspect: float = math.inf  # the longer side over the shorter
     canvas: Canvas | None = None  # with one, a request that gives no size takes its picture's shape

@@ -184,8 +184,8 @@ def _check_numbers(request: GenerateRequest, model: ModelInfo) -> None:
     bounds |= {
         "seed": (0, MAX_SEED - max(request.count, 1) + 1),
         "steps": (model.min_steps, bounds["steps"][1]),
-        "width": (model.size_step, model.max_side),
-        "height": (model.size_step, model.max_side),
+        "width": (model.min_side or model.size_step, model.max_side),
+        "height": (model.min_side or model.size_step, model.max_side),
         "guidance": (weakest, bounds["guidance"][1]),
         "guidance_2": (weakest, bounds["guidance_2"][1]),
         "max_sequence_length": (1, model.max_sequence_length),

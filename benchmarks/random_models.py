@@ -113,7 +113,8 @@ class RandomModel(Model):
             return super()._checkpoint(name)
         config, tensors = self._config(name), {}
         packed = self.svdquant and name.startswith("transformer")
-        once = {id(like): (key, like) for key, like in self.skeleton(name).state_dict(keep_vars=True).items()}
+        state = self.skeleton(name).state_dict(keep_vars=True)
+        once = {id(like): (key, like) for key, like in reversed(state.items())}  # of tied names, the first
         for key, like in once.values():
             if packed and like.ndim == 2 and FOUR_BIT.fullmatch(key):
                 tensors |= _svdquant(key, (like.shape[0], like.shape[1]), self.device)

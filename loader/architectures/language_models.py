@@ -30,7 +30,7 @@ class LanguageModel(Architecture):
         "*.mlp.up_proj": COLUMN,
         "*.mlp.down_proj": ROW,
     }
-    fused = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+    fused: ClassVar[tuple[tuple[str, ...], ...]] = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
     sensitive = (*Architecture.sensitive, *(f"*{name}.*" for name in SENSES))
     unused = {
         "lm_head.*": "only the hidden states are used",

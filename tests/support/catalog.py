@@ -155,7 +155,10 @@ CATALOG = {
         {"expand_timesteps": True},
     ),
     "z-image": Tiny(
-        tiny_parts.z_image, Z_IMAGE, [BASE | GUIDED | REDRAW | {"image": [picture(1, (48, 32))]}, BASE], call=from_zero
+        tiny_parts.z_image,
+        Z_IMAGE,
+        [BASE | GUIDED | {"image": [picture(1, (48, 32))], "strength": 0.25, "steps": 8}, BASE],
+        call=from_zero,
     ),
     "z-image-turbo": Tiny(
         partial(tiny_parts.z_image, shift=3.0),

@@ -112,7 +112,9 @@ def qwen_image21():
 def flux2_transformer(guidance_embeds):
     depth = {"num_layers": 1, "num_single_layers": 2, "guidance_embeds": guidance_embeds}
     sizes = {"in_channels": 16, "joint_attention_dim": 96, "timestep_guidance_channels": 32, "axes_dims_rope": [8] * 4}
-    return transformer("Flux2Transformer2DModel", 3.5, **depth, **sizes, **HEADS)
+    model = transformer("Flux2Transformer2DModel", 2.5, **depth, **sizes, **HEADS)
+    model.context_embedder.weight.data *= 4  # or a long system message would drown the prompt
+    return model
 
 
 def flux2():

@@ -9,7 +9,7 @@ from support.families import picture
 from support.stages import assert_differs, assert_matches
 
 OTHER = {
-    "prompt": "two red boats at night",
+    "prompt": "two red boats at night, moored to a long wooden pier",
     "negative_prompt": "sharp and bright",
     "first_frame": picture(3),
     "last_frame": picture(4),

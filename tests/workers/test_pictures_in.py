@@ -55,6 +55,7 @@ def resolved(info):
         ("z-image", REPAINT, "mask does not apply"),
         ("z-image", {"width": 1040}, "from 16 to 1024"),
         ("ltx2.5", {"max_sequence_length": 30}, "multiple of 8"),
+        ("ltx2.5", {"width": 4}, "width is 4; it must be from 8"),
         ("ltx2-distilled", {"steps": 30}, "distilled for exactly 8"),
         ("h3", ONE, "--component transformer_ref="),
         ("h3", {"scheduler": "euler"}, "scheduler does not apply"),

@@ -27,11 +27,8 @@ class Flux(PictureFamily):
     image = ImageInput(mask=True, strength_with="image")
 
     def components(self) -> Mapping[str, Component]:
-        return (
-            dict.fromkeys(("text_encoder", "text_encoder_2"), TEXT_ENCODER)
-            | USUAL
-            | {"tokenizer_2": TOKENIZER, "vae": IMAGE_VAE}
-        )
+        encoders = {"text_encoder": TEXT_ENCODER, "text_encoder_2": TEXT_ENCODER, "tokenizer_2": TOKENIZER}
+        return encoders | USUAL | {"vae": IMAGE_VAE}
 
     def describe(self) -> ModelInfo:
         distilled = not self.folder.skeleton("transformer").config.guidance_embeds

@@ -54,6 +54,7 @@ class Ltx2(Family):
             defaults=defaults | {"width": 768, "height": 512, "frames": 121, "max_sequence_length": TEXT_LENGTH},
             optional=("negative_prompt", "first_frame"),
             size_step=step,
+            min_side=2 * step,  # the VAE pads by reflection, which takes two latent pixels
             canvas=Canvas(512, 768 * 512),
             max_sequence_length=TEXT_LENGTH,
             sequence_step=math.lcm(*registers),
@@ -65,8 +66,8 @@ class Ltx2(Family):
             classifier_free="always",
             warm_up={
                 "steps": len(self.sigmas) if self.sigmas else 2,
-                "width": step,
-                "height": step,
+                "width": 2 * step,
+                "height": 2 * step,
                 "frames": 4 * stride + 1,
             },
         )

@@ -71,9 +71,13 @@ class QwenImage(PictureFamily):
 
 class QwenImageEdit(QwenImage):
     name = "qwen-image-edit"
-    pipelines = ("QwenImageEditPipeline", "QwenImageEditInpaintPipeline", "QwenImageEditModularPipeline")
+    pipelines: ClassVar[tuple[str, ...]] = (
+        "QwenImageEditPipeline",
+        "QwenImageEditInpaintPipeline",
+        "QwenImageEditModularPipeline",
+    )
     blocks = "QwenImageEditAutoBlocks"
-    flows = {"default": "image_conditioned", "mask": "image_conditioned_inpainting"}
+    flows: Mapping[str, str | None] = {"default": "image_conditioned", "mask": "image_conditioned_inpainting"}
     language_model = LanguageModel(vision=True)
     variants = VARIANTS
     image = ImageInput(mask=True, strength_with="mask", step=32)

@@ -1,5 +1,6 @@
 """diffusers' deterministic schedulers for flow models, by the names that a request gives them."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,7 +32,7 @@ def make_scheduler(own: Any, request: GenerateRequest) -> Any:
     changes = {key: value for key, value in fixed.items() if request.flow_shift and key in config}
     scheduler = cls.from_config(config, **changes)
     if cls is diffusers.UniPCMultistepScheduler:
-        _accept_lists(scheduler)
+        scheduler.__class__ = _accepting_lists(cls)
     return scheduler
 
 
@@ -46,12 +47,14 @@ def _converted(config: Mapping[str, Any], multistep: bool) -> dict[str, Any]:
     return {key: config[key] for key in SCHEDULE if key in config} | (solver if multistep else {"shift": shift})
 
 
-def _accept_lists(scheduler: Any) -> None:
+@functools.cache
+def _accepting_lists(unipc: Any) -> Any:
     """Some blocks give their sigmas as a list, which UniPC alone cannot compute with."""
-    stock = scheduler.set_timesteps
 
-    def set_timesteps(num_inference_steps: Any = None, device: Any = None, sigmas: Any = None, mu: Any = None) -> None:
-        stock(num_inference_steps, device, None if sigmas is None else np.array(sigmas), mu)
-        scheduler.set_begin_index(0)  # it would start a step late if its first two timesteps were equal
+    def set_timesteps(
+        self: Any, num_inference_steps: Any = None, device: Any = None, sigmas: Any = None, mu: Any = None
+    ) -> None:
+        unipc.set_timesteps(self, num_inference_steps, device, None if sigmas is None else np.array(sigmas), mu)
+        self.set_begin_index(0)  # it would start a step late if its first two timesteps were equal
 
-    scheduler.set_timesteps = set_timesteps
+    return type(unipc.__name__, (unipc,), {"set_timesteps": set_timesteps})
