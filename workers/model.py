@@ -14,6 +14,7 @@ from ..loader.architectures import architecture_of
 from ..loader.errors import CheckpointError
 from ..loader.files.checkpoint import read_json
 from ..loader.files.hub import Pins, Source
+from ..loader.files.wrapped import unwrap
 from ..loader.planning.options import LoadOptions
 from ..loader.planning.plan import Plan, make_plan
 from ..loader.shard import Ranks
@@ -43,7 +44,9 @@ class Model(PipelineFolder):
     def pin(self) -> Pins:
         """The commit of each repository, and the state of each local file, that this model and its adapters use."""
         adapters = [Source.parse(option.source, pins=self.pins) for option in self.options.adapters]
-        for source in (*(self.root / name for name in (*INDEXES, SETTINGS_FILE)), *self.sources.values(), *adapters):
+        settings = [self.root / name for name in (*INDEXES, SETTINGS_FILE)]
+        inner = [unwrap(source)[0] for source in self.sources.values()]
+        for source in {*settings, *self.sources.values(), *inner, *adapters}:
             source.pin()
         return self.pins
 

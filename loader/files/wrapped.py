@@ -2,22 +2,31 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
 from ..errors import CheckpointError
 from .checkpoint import Checkpoint, read_json
 from .hub import Source
 
 
-def open_unwrapped(source: Source) -> Checkpoint:
-    """As `source.open()`, with the parts of such a config joined."""
+def unwrap(source: Source) -> tuple[Source, dict[str, Any]]:
+    """Where the weights are, and the config that pointed there. That is empty for an ordinary source."""
     path = source.fetch(weights=False) / "config.json"
     wrapper = read_json(path) if path.is_file() else {}
     if "source_safetensors_path" not in wrapper:
-        return source.open()
+        return source, {}
     inner = wrapper.get("source_path", "")
     if not isinstance(inner, str) or not re.fullmatch(r"[\w-]*", inner):
         raise CheckpointError(f"{path} has source_path={inner!r:.60}; expected the name of a folder beside it")
-    checkpoint = (source / inner).open()
+    return source / inner, wrapper
+
+
+def open_unwrapped(source: Source) -> Checkpoint:
+    """As `source.open()`, with the parts of such a config joined."""
+    inner, wrapper = unwrap(source)
+    checkpoint = inner.open()
+    if not wrapper:
+        return checkpoint
     match checkpoint.side_file("metadata.json"):
         case {"metadata": {"kwargs": dict(arguments)}}:
             wrapper = arguments | wrapper
