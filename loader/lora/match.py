@@ -86,12 +86,19 @@ class _Names:
 
     def find(self, change: Change) -> dict[str, Lazy] | str | None:
         """The model's tensors that a change is for, with their positions in it. Or why it is unused, or nothing."""
+        refusal = None
         for name in self._spellings(change.module.name):
             for leaf in change.leaves:
-                tensors = self._adopt(change, self.alias(name), leaf)
+                try:
+                    tensors = self._adopt(change, self.alias(name), leaf)
+                except CheckpointError as error:  # a wrong spelling may look like a fused layer of another size
+                    refusal = refusal or error
+                    continue
                 if found := tensors if tensors.keys() <= self.keys else self._why_unused(change, tensors):
                     self.found[NUMBER.sub("#", change.module.name)] = NUMBER.sub("#", name)
                     return found
+        if refusal:
+            raise refusal
         return None
 
     def places(self, change: Change, key: str, positions: Lazy) -> Iterator[Place]:
