@@ -56,6 +56,12 @@ class Flux2(Architecture):
         "*.linear_out": ROW,
     }
     fused = (("to_q", "to_k", "to_v"), ("add_q_proj", "add_k_proj", "add_v_proj"))
+    adapter_names = {
+        "sformer_blocks": "transformer_blocks",  # some exports have cut the name short
+        # diffusers fuses these in order to apply a LoKr that was trained on the authors' model.
+        f"{DOUBLE}.attn.to_qkv": f"{DOUBLE}.qkv_proj",
+        f"{DOUBLE}.attn.to_added_qkv": f"{DOUBLE}.qkv_proj_context",
+    }
     sensitive = (*Architecture.sensitive, "*_stream_modulation*")  # all blocks share these three
     sequence = SequencePlan({"*blocks.*.attn": ("encoder_hidden_states", "hidden_states")})
     cache = CachePlan(("single_transformer_blocks",))  # the few double blocks take two streams, where these take one
