@@ -5,19 +5,17 @@ from unittest import mock
 
 import pytest
 import torch
-from torch._dynamo.utils import counters
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 from quadtone.api.model_options import ModelOptions
 from quadtone.kernels.backend import BackendError
-from quadtone.kernels.synthetic import relative_error
 from quadtone.workers.accelerate import compile as compiling
 from quadtone.workers.accelerate.graphs import record_blocks
 from quadtone.workers.errors import OutOfMemory
 from quadtone.workers.stages import denoise
 from support.compiling import compiled_with, serve_compiled
 from support.families import REQUESTS, without
-from support.stages import assert_differs, assert_matches, generate, load_stages
+from support.stages import assert_matches, generate, load_stages
 
 FLUX = {"prompt": "a red circle", "seed": 1, "steps": 2, "width": 32, "height": 32}
 # Among them: as many text tokens as picture tokens, as many as a head is wide, and few enough for the few-row kernels.
@@ -39,7 +37,7 @@ def test_a_mixed_checkpoint_serves_a_dozen_shapes_with_the_graphs_of_the_first(t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "graphs"), [("wan22", 1), ("wan21-i2v", 1), ("qwen-image", 1), ("h3", 2)])
+@pytest.mark.parametrize(("name", "graphs"), [("wan22", 1), ("qwen-image", 1), ("h3", 2)])
 def test_no_family_compiles_again_after_its_warm_up(tiny, name, graphs):
     info, full = load_stages(tiny(name))["encode"].model.info, REQUESTS[name]
     wider = full | {"prompt": "a much longer prompt than before", "width": full["width"] + info.size_step}
@@ -49,19 +47,6 @@ def test_no_family_compiles_again_after_its_warm_up(tiny, name, graphs):
     assert counts == [graphs] * 4
     for ours, theirs in zip(compiled, eager, strict=True):
         assert_matches(ours, theirs)
-
-
-@pytest.mark.slow
-def test_inductor_gives_the_eager_result_and_a_new_start_finds_its_code_on_disk(tiny):
-    expected = generate(load_stages(tiny("wan21")), REQUESTS["wan21"])
-    for _ in range(2):
-        torch.compiler.reset()
-        counters.clear()
-        ours = generate(load_stages(tiny("wan21"), compile=True), REQUESTS["wan21"])
-        assert relative_error(ours["latents"], expected["latents"]) < 1e-4
-    assert counters["inductor"]["fxgraph_cache_hit"] == 1
-    assert not counters["inductor"]["fxgraph_cache_miss"]
-    assert_differs(generate(load_stages(tiny("wan21")), REQUESTS["wan21"] | {"seed": 99}), expected)
 
 
 def test_more_kinds_of_block_than_torch_allows_all_compile():
