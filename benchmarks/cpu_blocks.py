@@ -30,7 +30,7 @@ def drawn(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Tensors of one shape are equal, so Q, K and V are fused as in a real file. The values do not affect the time."""
     if dtype.is_floating_point:
         row = torch.ones(shape[-1]) if len(shape) == 1 else 0.002 + 0.002 * torch.rand(shape[-1])
-        return row.to(dtype).expand(shape)
+        return row.to(dtype).expand(shape).contiguous()
     return torch.randint(-128, 128, (*shape[:-1], shape[-1] * dtype.itemsize), dtype=torch.int8).view(dtype)
 
 
