@@ -69,6 +69,7 @@ class ModelInfo:
     schedulers: tuple[str, ...] = ()
     reserved: tuple[str, ...] = ()  # text that the model's encoder would take for the place of a picture
     hints: Mapping[str, str] = field(default_factory=dict)  # by field: what to add when refusing it
+    refused: Mapping[str, str] = field(default_factory=dict)  # fields that the model's options rule out, and why
     # The commits and files that this was read from. Every worker is given them, so a replacement loads the same.
     pins: dict[str, dict[str, Any]] = field(default_factory=dict, compare=False, repr=False)
 

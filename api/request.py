@@ -20,6 +20,8 @@ STRENGTH = 0.6  # as in diffusers' pipelines that start from a picture
 def resolve(request: GenerateRequest, model: ModelInfo) -> GenerateRequest:
     """A copy with every default filled in, and a random seed where there was none."""
     for descriptor, _ in request.ListFields():
+        if reason := model.refused.get(descriptor.name):
+            raise InvalidRequest(f"{descriptor.name} {reason}")
         if descriptor.name not in model.fields:
             hint = f": {model.hints[descriptor.name]}" if descriptor.name in model.hints else ""
             raise InvalidRequest(f"{descriptor.name} does not apply to this {model.family} model{hint}")

@@ -7,6 +7,7 @@ One double block and two single ones at full width, on 1,280 tokens, in the layo
 
 import argparse
 import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -61,7 +62,7 @@ def calls(model: Any) -> dict[str, Callable[[], object]]:
 def measure(rounds: int, heads: int = 24, profile: bool = False) -> dict[str, float]:
     ours, theirs = calls(load("4-bit", heads)), calls(load("bf16", heads))
     functions = {f"{side} {what}": one[what] for what in ours for side, one in (("fp32", theirs), ("int4", ours))}
-    times = interleave(functions, rounds)
+    times = interleave(functions, rounds, time.process_time if torch.get_num_threads() == 1 else time.perf_counter)
     layer, blocks = (speedup(times[f"int4 {what}"], times[f"fp32 {what}"]) for what in ("layer", "blocks"))
     if profile:
         with torch.profiler.profile() as profiler:

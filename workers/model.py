@@ -64,7 +64,9 @@ class Model(PipelineFolder):
     @cached_property
     def info(self) -> ModelInfo:
         info = replace(self.family.describe(), loras=tuple(lora.name for lora in self.options.adapters if lora.name))
-        if all(cacheable_blocks(architecture_of(self.skeleton(name))) for name in self.family.named(Role.DENOISER)):
+        if self.options.cuda_graphs:
+            info = replace(info, refused={"cache": "cannot be used with --cuda-graphs, which overwrites what it keeps"})
+        elif all(cacheable_blocks(architecture_of(self.skeleton(name))) for name in self.family.named(Role.DENOISER)):
             info = replace(info, optional=info.optional | {"cache"})
         path = self.folder / SETTINGS_FILE
         if not path.exists():

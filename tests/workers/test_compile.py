@@ -7,15 +7,20 @@ import pytest
 import torch
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
+from quadtone.api.errors import InvalidRequest
 from quadtone.api.model_options import ModelOptions
+from quadtone.api.request import resolve
 from quadtone.kernels.backend import BackendError
+from quadtone.protos.v1.api_pb2 import GenerateRequest
 from quadtone.workers.accelerate import compile as compiling
 from quadtone.workers.accelerate.graphs import record_blocks
 from quadtone.workers.errors import OutOfMemory
+from quadtone.workers.model import Model
 from quadtone.workers.stages import denoise
+from support.adapters import factors, linears, saved
 from support.compiling import compiled_with, serve_compiled
 from support.families import REQUESTS, without
-from support.stages import assert_matches, generate, load_stages
+from support.stages import assert_differs, assert_matches, generate, load_stages
 
 FLUX = {"prompt": "a red circle", "seed": 1, "steps": 2, "width": 32, "height": 32}
 # Among them: as many text tokens as picture tokens, as many as a head is wide, and few enough for the few-row kernels.
@@ -34,6 +39,18 @@ def test_a_mixed_checkpoint_serves_a_dozen_shapes_with_the_graphs_of_the_first(t
         assert counts == [3] * 12  # a double block, a single one, and the single one that is dense
         for ours, theirs in zip(compiled, eager, strict=True):
             assert_matches(ours, theirs)
+
+
+@pytest.mark.slow
+def test_no_choice_of_lora_or_cache_compiles_an_offloaded_model_again(tiny_flux, tmp_path):
+    lora = f"ink={saved(tmp_path / 'ink.safetensors', factors(linears(tiny_flux))[0])}"
+    choices = [{}, {"use_lora": ["ink"]}, {"use_lora": ["ink:0.5"], "cache": "first-block:100"}]
+    options = MIXED | {"lora": lora, "offload": "layers"}
+    counts, compiled, eager = serve_compiled(None, tiny_flux, [FLUX | {"steps": 4} | one for one in choices], options)
+    assert counts == [3] * 3
+    for ours, theirs in zip(compiled, eager, strict=True):
+        assert_matches(ours, theirs)
+    assert_differs(*compiled[:2])
 
 
 @pytest.mark.slow
@@ -138,3 +155,8 @@ def test_cuda_graphs_are_asked_of_inductor_with_one_run_for_each_call_of_the_mod
 def test_cuda_graphs_refuse_what_they_cannot_record(other, named):
     with pytest.raises(ValueError, match=f"--cuda-graphs.*{named}"):
         ModelOptions(cuda_graphs=True, **other)
+
+
+def test_cuda_graphs_refuse_a_request_with_a_step_cache():
+    with pytest.raises(InvalidRequest, match="cache cannot be used with --cuda-graphs"):
+        resolve(GenerateRequest(prompt="a", cache="sea"), Model(ModelOptions(cuda_graphs=True)).info)
