@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from triton.runtime.jit import JITFunction
 
 from quadtone.kernels.backend import Target
 from quadtone.kernels.linear import choose
@@ -122,6 +123,7 @@ def load(case: Case, precision: str, **options: Any) -> Plan:
         mock.patch.object(torch, "equal", return_value=True),  # real checkpoints smooth Q, K and V alike
         mock.patch.object(choose, "_fault", return_value=None),
         mock.patch.object(stored, "_check_values"),
+        mock.patch.object(JITFunction, "run"),  # expands the weights that are kept expanded
     ):
         fill(plan, META)
     return plan

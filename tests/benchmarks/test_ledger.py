@@ -74,6 +74,23 @@ def test_a_flux_single_block_quantizes_its_input_once_and_copies_nothing_round_p
 
 
 @pytest.mark.slow
+@torch.no_grad()
+def test_inductors_gpu_code_serves_other_numbers_of_tokens(ledger):
+    def blank(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+    plan, compiler, counts = ledger.load(ledger.CASES["flux"], "4-bit"), ledger.Compiler(), set()
+    ledger.CompiledBlocks(plan.architecture, required=True)
+    with compiler.installed():
+        for picture, text in [(4096, 512), (2, 2), (512, 512), (1001, 77), (3072, 128), (65536, 7)]:
+            positions = tuple(blank(2, picture + text, 128).float())
+            states = blank(1, picture, 3072), blank(1, text, 3072)
+            plan.model.single_transformer_blocks[0](*states, blank(1, 3072), positions)
+            counts.add(len(compiler.sources))
+    assert len(counts) == 1
+
+
+@pytest.mark.slow
 def test_the_fused_kernels_compile_for_hopper_with_no_spills(ledger, tmp_path):
     cases = [("flux", "FP8"), ("h3", "4-bit"), ("wan", "4-bit")]
     sources = [source for case in cases for source in ledger.measure(*case).sources if "*fp8" in source]
