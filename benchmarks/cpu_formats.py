@@ -82,8 +82,6 @@ def main() -> None:
     if arguments.avx2 and not AVX2.items() <= os.environ.items():
         os.execve(sys.executable, sys.orig_argv, os.environ | AVX2)
 
-    # diffusers imports bitsandbytes where it is installed, and that would ask the hub for a kernel.
-    os.environ["LOCAL_KERNELS"] = "kernels-community/quantization-bitsandbytes=absent"
     torch.set_num_threads(1)
     size, rounds = arguments.size, arguments.rounds
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:

@@ -8,7 +8,7 @@ import pytest
 
 # Compiled code would otherwise go into the user's own cache.
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/quadtone-tests-{os.getuid()}")
-# On some processors, importing bitsandbytes asks the hub for a kernel, and diffusers imports it. This is no kernel.
+# On some processors, importing bitsandbytes asks the hub for a kernel. This is no kernel.
 os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={Path(__file__).parent}/absent"
 
 
