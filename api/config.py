@@ -57,6 +57,7 @@ class StageConfig(BaseModel):
     cfg_parallel: bool = False
     gpu_share: Annotated[float, Field(ge=0.01, le=1)] | None = None  # of one GPU, for each rank
     cpus: Count | None = None  # cores reserved for each rank, and its number of threads
+    node_group: str | None = None  # it runs only on nodes whose label ray.io/node-group is this
 
     @property
     def mesh(self) -> Mesh:
@@ -74,6 +75,17 @@ class Stages(BaseModel):
         return [(name, getattr(self, name)) for name in STAGES]
 
 
+class Limits(BaseModel):
+    """An operator's caps on one request, below the built-in ones."""
+
+    model_config = ModelOptions.model_config
+
+    pixels: Annotated[int, Field(ge=1)] | None = None  # of one frame
+    frames: Annotated[int, Field(ge=1)] | None = None
+    steps: Annotated[int, Field(ge=1)] | None = None
+    count: Annotated[int, Field(ge=1)] | None = None
+
+
 def _device(value: object) -> object:
     return "cuda" if value == "gpu" else value
 
@@ -88,15 +100,22 @@ class Config(ModelOptions):
     ] = "auto"
     ray_address: Annotated[str | None, Flag("Join this Ray cluster, and start none.", "HOST:PORT")] = None
     wait_for_resources: bool | None = None  # None: wait if the cluster's autoscaler could provide them
+    max_replicas: Annotated[Count | None, ServerFlag("Add denoiser replicas up to N while requests wait.", "N")] = None
+    shrink_after: Seconds = 300
+    spares: Annotated[
+        int, Field(ge=0, le=64), ServerFlag("Idle workers on each node, to replace a lost one sooner.", "N")
+    ] = 0
+    watch_config: bool = False  # follow the numbers of replicas in the config file
 
     host: Annotated[str, ServerFlag("Address to listen on. Default: 127.0.0.1.", "ADDRESS")] = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535), ServerFlag("Default: 50051. 0 takes a free one.", "N")] = 50051
     metrics_port: Annotated[Port | None, ServerFlag("Serve /metrics and /ready over HTTP.", "N")] = None
     http_port: Annotated[Port | None, ServerFlag("Serve the HTTP API, and a page to try the model.", "N")] = None
-    state_dir: Annotated[File | None, ServerFlag("Keep jobs here, so that they outlive the server.", "DIR")] = None
+    state_dir: Annotated[File | None, ServerFlag("Keep jobs and added LoRAs here, across restarts.", "DIR")] = None
     token_file: Annotated[
         File | None, ServerFlag("Require this bearer token. QUADTONE_TOKEN also gives it.", "FILE")
     ] = None
+    keys_file: Annotated[File | None, ServerFlag("Named API keys, read again when they change.", "FILE")] = None
     tls_cert: Annotated[File | None, ServerFlag("Certificate chain, in PEM.", "FILE")] = None
     tls_key: Annotated[File | None, ServerFlag("Its private key, in PEM.", "FILE")] = None
     tls_ca: File | None = None  # these three are for commands that are clients
@@ -105,11 +124,14 @@ class Config(ModelOptions):
     allow_unauthenticated: Annotated[bool, ServerFlag("Listen beyond loopback with no token.")] = False
     log_prompts: Annotated[bool, ServerFlag("Put prompts in the log.")] = False
 
+    limits: Limits = Limits()
     max_queue: Annotated[int, Field(ge=0)] = 64
     max_upload_mib: Annotated[int, Field(ge=80)] = 256
     max_jobs: Annotated[int, Field(ge=0)] = 1000
     job_storage_mib: Annotated[int, Field(ge=1)] = 8192
     job_retention: Seconds = 86400
+    max_lora_mib: Annotated[int, Field(ge=1)] = 4096
+    lora_cache_mib: Annotated[int, Field(ge=0)] = 2048
     max_tries: Count = 3
     warm_up: bool = True
     heartbeat_timeout: Seconds = 20
@@ -117,12 +139,15 @@ class Config(ModelOptions):
     stall_timeout: Seconds = 600
     send_timeout: Seconds = 120
     drain_timeout: Seconds = 600
+    handover_timeout: Seconds = 120
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         for name, stage in self.stages.items():
             if name != "denoise" and stage.mesh != Mesh(stage.tp):
                 raise ValueError(f"stages.{name} takes only tp: sp and cfg_parallel divide the denoiser")
+        if self.max_replicas and self.max_replicas < self.stages.denoise.replicas:
+            raise ValueError(f"--max-replicas {self.max_replicas} is below --replicas {self.stages.denoise.replicas}")
         if self.cuda_graphs and self.stages.denoise.sp > 1:
             raise ValueError("--cuda-graphs cannot be used with --sp: a graph would replay another request's exchange")
         if (self.tls_cert is None) != (self.tls_key is None):
@@ -136,6 +161,10 @@ class Config(ModelOptions):
     @property
     def meshes(self) -> dict[str, Mesh]:
         return {name: stage.mesh for name, stage in self.stages.items()}
+
+    @property
+    def replicas(self) -> dict[str, int]:
+        return {name: stage.replicas for name, stage in self.stages.items()}
 
     def model_options(self) -> ModelOptions:
         """With local paths made absolute, because workers may start in another folder."""
@@ -199,7 +228,7 @@ def _forgive(key: str, value: Any) -> Any:
         if not isinstance(value, dict):
             raise ConfigError(f"{key} is {value!r:.80}; it should hold `key: value` lines")
         return _tidy(value)
-    if key in ("component", "quantization") and isinstance(value, dict):
+    if key in ("component", "quantization", "limits") and isinstance(value, dict):
         return {name.lower().replace("-", "_"): item for name, item in value.items() if item is not None}
     if not isinstance(value, str):
         return value
@@ -207,9 +236,10 @@ def _forgive(key: str, value: Any) -> Any:
         return ModelOptions.model_fields[key].default
     if key == "model" and value.lower() in ("demo", "demo-dense"):
         return value.lower()
-    if (key == "gpu_share" or key.endswith("_timeout")) and re.fullmatch(r"\d+,\d\d?", value):
+    is_time = key.endswith(("_timeout", "_after", "_retention"))
+    if (key == "gpu_share" or is_time) and re.fullmatch(r"\d+,\d\d?", value):
         return value.replace(",", ".")
-    if (key == "max_queue" or key.endswith("_timeout")) and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", value):
+    if (key == "max_queue" or is_time) and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", value):
         raise ConfigError(f"{key} is '{value}', which could be thousands or a decimal; write it another way")
     return value
 
@@ -249,6 +279,8 @@ def _explain(error: Any) -> str:
 
 def _nearest(path: list[str]) -> str:
     """The closest key at that depth or, for a good key in the wrong place, where it belongs."""
+    if path[0] == "limits" and len(path) == 2:
+        return difflib.get_close_matches(path[1].lower(), list(Limits.model_fields), 1, 0)[0]
     places = {key: f"stages.{path[1] if len(path) > 2 else 'denoise'}.{key}" for key in KEYS[2]}
     places |= {key: f"stages.{key}" for key in KEYS[1]} | {key: key for key in KEYS[0]}
     return places.get(path[-1]) or difflib.get_close_matches(path[-1].lower(), KEYS[len(path) - 1], 1, 0)[0]

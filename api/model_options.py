@@ -87,6 +87,7 @@ class ModelOptions(BaseModel):
     compile: Annotated[bool | None, Flag("Compile the transformer's blocks. Default: on a GPU.")] = None
     expand_weights: Annotated[bool, Flag("Keep 4-bit weights that run as 8-bit expanded: faster, but larger.")] = False
     cuda_graphs: Annotated[bool, Flag("Launch each compiled block as a CUDA graph.")] = False
+    metadata: Annotated[bool | None, Flag("Write the prompt and settings into each output. Default: yes.")] = None
     dtype: Annotated[
         Literal["float32", "bfloat16", "float16"] | None,
         BeforeValidator(_dtype),
@@ -106,7 +107,8 @@ class ModelOptions(BaseModel):
 
     def chosen(self) -> dict[str, Any]:
         """The options that may shape a result and were set. Compiling counts only if it was asked for."""
-        names = ModelOptions.model_fields.keys() - {"cuda_graphs"} - (set() if self.compile else {"compile"})
+        usual = {"cuda_graphs": True, "compile": not self.compile, "metadata": self.metadata is not False}
+        names = {name for name in ModelOptions.model_fields if not usual.get(name)}
         return self.model_dump(include=names, exclude_defaults=True, mode="json")
 
     @property

@@ -14,6 +14,7 @@ MAX_SIDE = 8192
 MAX_FRAMES = 1024
 MAX_SEED = (1 << 63) - 1
 STILL_FORMATS = ("png", "jpeg", "webp")
+PRIORITIES = ("high", "normal", "low")
 PREVIEW = "preview"  # the format that the gateway asks of the decode stage for one. No caller can
 
 
@@ -83,6 +84,8 @@ _ROWS = (
     Option("previews", Kind.INTEGER, "Pictures of the work in progress, at most. They never change the result.", (),
            (0, 16), universal=True, column=False, recorded=False, comparable=True),
     Option("count", Kind.INTEGER, "Results, from consecutive seeds.", (), (1, 256), universal=True, recorded=False),
+    Option("priority", Kind.NAME, "high, normal or low. Default: normal; for a batch on a server, low.", (),
+           universal=True, column=False, recorded=False, comparable=True),
     Option("use_lora", Kind.ADAPTER, "Apply an adapter that the server has.", STAGES, repeated=True, universal=True,
            comparable=True),
     Option("format", Kind.NAME, "The kind of file. The commands choose it from the extension.", DECODE,

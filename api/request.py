@@ -9,7 +9,7 @@ from typing import Any
 from ..protos.v1.api_pb2 import GenerateRequest
 from .errors import InvalidRequest
 from .model_info import Canvas, ImageInput, ModelInfo
-from .options import MAX_PROMPT_CHARACTERS, MAX_SEED, OPTIONS, PICTURES, STILL_FORMATS, Kind
+from .options import MAX_PROMPT_CHARACTERS, MAX_SEED, OPTIONS, PICTURES, PRIORITIES, STILL_FORMATS, Kind
 from .step_cache import read_cache
 
 MAX_PIXELS = 4096 * 4096
@@ -62,6 +62,7 @@ def single(request: GenerateRequest, index: int) -> GenerateRequest:
     one = GenerateRequest()
     one.CopyFrom(request)
     one.seed, one.count = request.seed + index, 1
+    one.ClearField("priority")
     return one
 
 
@@ -168,6 +169,8 @@ def _check_names(request: GenerateRequest, model: ModelInfo) -> None:
         raise InvalidRequest(f"format '{request.format:.60}' is not one that this model gives: {', '.join(formats)}")
     if request.format in STILL_FORMATS and request.frames > 1:
         raise InvalidRequest(f"format '{request.format}' holds one frame, not {request.frames}")
+    if request.HasField("priority") and request.priority not in PRIORITIES:
+        raise InvalidRequest(f"priority '{request.priority:.60}' is not one of {', '.join(PRIORITIES)}")
     for name in lora_weights(request).keys() - set(model.loras):
         loaded = ", ".join(model.loras) or "none"
         raise InvalidRequest(f"use_lora names '{name:.60}'; the adapters loaded are: {loaded}")

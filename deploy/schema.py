@@ -7,7 +7,7 @@ from typing import Any
 from quadtone.api.config import SHORTHANDS, Config, StageConfig
 
 SCHEMA = Path(__file__).parent / "chart" / "values.schema.json"
-SET_BY_THE_CHART = ("gpu_share", "cpus")  # from the size of its pods
+SET_BY_THE_CHART = ("gpu_share", "cpus", "node_group")  # from its pods
 
 
 def current() -> dict[str, Any]:

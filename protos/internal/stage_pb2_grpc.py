@@ -44,6 +44,11 @@ class StageServiceStub:
                 request_serializer=quadtone_dot_protos_dot_internal_dot_stage__pb2.FetchRequest.SerializeToString,
                 response_deserializer=quadtone_dot_protos_dot_internal_dot_stage__pb2.FetchResponse.FromString,
                 _registered_method=True)
+        self.Load = channel.stream_unary(
+                '/quadtone.internal.v1.StageService/Load',
+                request_serializer=quadtone_dot_protos_dot_internal_dot_stage__pb2.LoadRequest.SerializeToString,
+                response_deserializer=quadtone_dot_protos_dot_internal_dot_stage__pb2.LoadResponse.FromString,
+                _registered_method=True)
 
 
 class StageServiceServicer:
@@ -64,6 +69,13 @@ class StageServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Load(self, request_iterator, context):
+        """Has every rank load its share of an adapter, or none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_StageServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -76,6 +88,11 @@ def add_StageServiceServicer_to_server(servicer, server):
                     servicer.Fetch,
                     request_deserializer=quadtone_dot_protos_dot_internal_dot_stage__pb2.FetchRequest.FromString,
                     response_serializer=quadtone_dot_protos_dot_internal_dot_stage__pb2.FetchResponse.SerializeToString,
+            ),
+            'Load': grpc.stream_unary_rpc_method_handler(
+                    servicer.Load,
+                    request_deserializer=quadtone_dot_protos_dot_internal_dot_stage__pb2.LoadRequest.FromString,
+                    response_serializer=quadtone_dot_protos_dot_internal_dot_stage__pb2.LoadResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -132,6 +149,33 @@ class StageService:
             '/quadtone.internal.v1.StageService/Fetch',
             quadtone_dot_protos_dot_internal_dot_stage__pb2.FetchRequest.SerializeToString,
             quadtone_dot_protos_dot_internal_dot_stage__pb2.FetchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Load(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/quadtone.internal.v1.StageService/Load',
+            quadtone_dot_protos_dot_internal_dot_stage__pb2.LoadRequest.SerializeToString,
+            quadtone_dot_protos_dot_internal_dot_stage__pb2.LoadResponse.FromString,
             options,
             channel_credentials,
             insecure,

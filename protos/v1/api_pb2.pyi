@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "negative_prompt", "seed", "steps", "width", "height", "frames", "guidance", "guidance_2", "flow_shift", "max_sequence_length", "first_frame", "last_frame", "count", "use_lora", "format", "cache", "image", "mask", "strength", "scheduler", "previews")
+    __slots__ = ("prompt", "negative_prompt", "seed", "steps", "width", "height", "frames", "guidance", "guidance_2", "flow_shift", "max_sequence_length", "first_frame", "last_frame", "count", "use_lora", "format", "cache", "image", "mask", "strength", "scheduler", "previews", "priority")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     NEGATIVE_PROMPT_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
@@ -30,6 +30,7 @@ class GenerateRequest(_message.Message):
     STRENGTH_FIELD_NUMBER: _ClassVar[int]
     SCHEDULER_FIELD_NUMBER: _ClassVar[int]
     PREVIEWS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     negative_prompt: str
     seed: int
@@ -52,7 +53,8 @@ class GenerateRequest(_message.Message):
     strength: float
     scheduler: str
     previews: int
-    def __init__(self, prompt: _Optional[str] = ..., negative_prompt: _Optional[str] = ..., seed: _Optional[int] = ..., steps: _Optional[int] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., frames: _Optional[int] = ..., guidance: _Optional[float] = ..., guidance_2: _Optional[float] = ..., flow_shift: _Optional[float] = ..., max_sequence_length: _Optional[int] = ..., first_frame: _Optional[bytes] = ..., last_frame: _Optional[bytes] = ..., count: _Optional[int] = ..., use_lora: _Optional[_Iterable[str]] = ..., format: _Optional[str] = ..., cache: _Optional[str] = ..., image: _Optional[_Iterable[bytes]] = ..., mask: _Optional[bytes] = ..., strength: _Optional[float] = ..., scheduler: _Optional[str] = ..., previews: _Optional[int] = ...) -> None: ...
+    priority: str
+    def __init__(self, prompt: _Optional[str] = ..., negative_prompt: _Optional[str] = ..., seed: _Optional[int] = ..., steps: _Optional[int] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., frames: _Optional[int] = ..., guidance: _Optional[float] = ..., guidance_2: _Optional[float] = ..., flow_shift: _Optional[float] = ..., max_sequence_length: _Optional[int] = ..., first_frame: _Optional[bytes] = ..., last_frame: _Optional[bytes] = ..., count: _Optional[int] = ..., use_lora: _Optional[_Iterable[str]] = ..., format: _Optional[str] = ..., cache: _Optional[str] = ..., image: _Optional[_Iterable[bytes]] = ..., mask: _Optional[bytes] = ..., strength: _Optional[float] = ..., scheduler: _Optional[str] = ..., previews: _Optional[int] = ..., priority: _Optional[str] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
     __slots__ = ("progress", "output", "chunk", "preview")
@@ -128,7 +130,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("ready", "model", "family", "defaults", "workers", "loras", "queued", "running", "restarts", "notices", "version", "options", "schedulers", "draining", "jobs", "slowdowns")
+    __slots__ = ("ready", "model", "family", "defaults", "workers", "loras", "queued", "running", "restarts", "notices", "version", "options", "schedulers", "draining", "jobs", "replicas", "slowdowns")
     class RestartsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -151,6 +153,7 @@ class InfoResponse(_message.Message):
     SCHEDULERS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     JOBS_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
     SLOWDOWNS_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     model: str
@@ -167,8 +170,29 @@ class InfoResponse(_message.Message):
     schedulers: _containers.RepeatedScalarFieldContainer[str]
     draining: bool
     jobs: int
+    replicas: _containers.RepeatedCompositeFieldContainer[Replica]
     slowdowns: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, ready: _Optional[bool] = ..., model: _Optional[str] = ..., family: _Optional[str] = ..., defaults: _Optional[_Union[GenerateRequest, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., loras: _Optional[_Iterable[str]] = ..., queued: _Optional[int] = ..., running: _Optional[int] = ..., restarts: _Optional[_Mapping[str, int]] = ..., notices: _Optional[_Iterable[str]] = ..., version: _Optional[str] = ..., options: _Optional[_Iterable[str]] = ..., schedulers: _Optional[_Iterable[str]] = ..., draining: _Optional[bool] = ..., jobs: _Optional[int] = ..., slowdowns: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, ready: _Optional[bool] = ..., model: _Optional[str] = ..., family: _Optional[str] = ..., defaults: _Optional[_Union[GenerateRequest, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., loras: _Optional[_Iterable[str]] = ..., queued: _Optional[int] = ..., running: _Optional[int] = ..., restarts: _Optional[_Mapping[str, int]] = ..., notices: _Optional[_Iterable[str]] = ..., version: _Optional[str] = ..., options: _Optional[_Iterable[str]] = ..., schedulers: _Optional[_Iterable[str]] = ..., draining: _Optional[bool] = ..., jobs: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., slowdowns: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Replica(_message.Message):
+    __slots__ = ("stage", "replica", "state", "leaving", "request_id", "seconds", "step", "steps")
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    stage: str
+    replica: int
+    state: str
+    leaving: bool
+    request_id: str
+    seconds: float
+    step: int
+    steps: int
+    def __init__(self, stage: _Optional[str] = ..., replica: _Optional[int] = ..., state: _Optional[str] = ..., leaving: _Optional[bool] = ..., request_id: _Optional[str] = ..., seconds: _Optional[float] = ..., step: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...
 
 class Worker(_message.Message):
     __slots__ = ("stage", "replica", "rank", "pid", "device", "weight_bytes", "backends", "components", "host", "memory_bytes", "settings", "slowdowns")
@@ -220,7 +244,14 @@ class Worker(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., replica: _Optional[int] = ..., rank: _Optional[int] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., backends: _Optional[_Mapping[str, int]] = ..., components: _Optional[_Mapping[str, str]] = ..., host: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ..., slowdowns: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("id", "state", "request", "model", "created_at", "ended_at", "expires_at", "progress", "outputs", "error_code", "error")
+    __slots__ = ("id", "state", "request", "model", "created_at", "ended_at", "expires_at", "progress", "outputs", "error_code", "error", "lora_versions")
+    class LoraVersionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
@@ -232,6 +263,7 @@ class Job(_message.Message):
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     ERROR_CODE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    LORA_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     id: str
     state: str
     request: GenerateRequest
@@ -243,7 +275,8 @@ class Job(_message.Message):
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     error_code: str
     error: str
-    def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., request: _Optional[_Union[GenerateRequest, _Mapping]] = ..., model: _Optional[str] = ..., created_at: _Optional[float] = ..., ended_at: _Optional[float] = ..., expires_at: _Optional[float] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., error_code: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
+    lora_versions: _containers.ScalarMap[str, str]
+    def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., request: _Optional[_Union[GenerateRequest, _Mapping]] = ..., model: _Optional[str] = ..., created_at: _Optional[float] = ..., ended_at: _Optional[float] = ..., expires_at: _Optional[float] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., error_code: _Optional[str] = ..., error: _Optional[str] = ..., lora_versions: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class SubmitJobRequest(_message.Message):
     __slots__ = ("request", "idempotency_key")
@@ -328,3 +361,91 @@ class ListJobsResponse(_message.Message):
     jobs: _containers.RepeatedCompositeFieldContainer[Job]
     has_more: bool
     def __init__(self, jobs: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., has_more: _Optional[bool] = ...) -> None: ...
+
+class ScaleRequest(_message.Message):
+    __slots__ = ("replicas",)
+    class ReplicasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    replicas: _containers.ScalarMap[str, int]
+    def __init__(self, replicas: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class ScaleResponse(_message.Message):
+    __slots__ = ("replicas",)
+    class ReplicasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    replicas: _containers.ScalarMap[str, int]
+    def __init__(self, replicas: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class Lora(_message.Message):
+    __slots__ = ("name", "files", "version")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    files: _containers.RepeatedCompositeFieldContainer[LoraFile]
+    version: str
+    def __init__(self, name: _Optional[str] = ..., files: _Optional[_Iterable[_Union[LoraFile, _Mapping]]] = ..., version: _Optional[str] = ...) -> None: ...
+
+class LoraFile(_message.Message):
+    __slots__ = ("name", "size", "weight", "expert", "config", "config_is_shared")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_IS_SHARED_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    size: int
+    weight: float
+    expert: str
+    config: bytes
+    config_is_shared: bool
+    def __init__(self, name: _Optional[str] = ..., size: _Optional[int] = ..., weight: _Optional[float] = ..., expert: _Optional[str] = ..., config: _Optional[bytes] = ..., config_is_shared: _Optional[bool] = ...) -> None: ...
+
+class AddLoraRequest(_message.Message):
+    __slots__ = ("lora", "chunk")
+    LORA_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    lora: Lora
+    chunk: bytes
+    def __init__(self, lora: _Optional[_Union[Lora, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+
+class AddLoraResponse(_message.Message):
+    __slots__ = ("lora", "unused")
+    LORA_FIELD_NUMBER: _ClassVar[int]
+    UNUSED_FIELD_NUMBER: _ClassVar[int]
+    lora: Lora
+    unused: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, lora: _Optional[_Union[Lora, _Mapping]] = ..., unused: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class RemoveLoraRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class RemoveLoraResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListLorasRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListLorasResponse(_message.Message):
+    __slots__ = ("loras",)
+    LORAS_FIELD_NUMBER: _ClassVar[int]
+    loras: _containers.RepeatedCompositeFieldContainer[Lora]
+    def __init__(self, loras: _Optional[_Iterable[_Union[Lora, _Mapping]]] = ...) -> None: ...

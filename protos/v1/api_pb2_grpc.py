@@ -75,6 +75,26 @@ class QuadtoneServiceStub:
                 request_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.ListJobsRequest.SerializeToString,
                 response_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.ListJobsResponse.FromString,
                 _registered_method=True)
+        self.Scale = channel.unary_unary(
+                '/quadtone.v1.QuadtoneService/Scale',
+                request_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.ScaleRequest.SerializeToString,
+                response_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.ScaleResponse.FromString,
+                _registered_method=True)
+        self.AddLora = channel.stream_unary(
+                '/quadtone.v1.QuadtoneService/AddLora',
+                request_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.AddLoraRequest.SerializeToString,
+                response_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.AddLoraResponse.FromString,
+                _registered_method=True)
+        self.RemoveLora = channel.unary_unary(
+                '/quadtone.v1.QuadtoneService/RemoveLora',
+                request_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.RemoveLoraRequest.SerializeToString,
+                response_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.RemoveLoraResponse.FromString,
+                _registered_method=True)
+        self.ListLoras = channel.unary_unary(
+                '/quadtone.v1.QuadtoneService/ListLoras',
+                request_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.ListLorasRequest.SerializeToString,
+                response_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.ListLorasResponse.FromString,
+                _registered_method=True)
 
 
 class QuadtoneServiceServicer:
@@ -136,6 +156,34 @@ class QuadtoneServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Scale(self, request, context):
+        """Sets the number of replicas of some stages, and returns before they have loaded or left. For admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AddLora(self, request_iterator, context):
+        """Adds an adapter, or replaces the one of that name, once every stage has checked it. For admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveLora(self, request, context):
+        """Requests that were accepted with it keep it. For admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListLoras(self, request, context):
+        """The adapters that the caller may use.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_QuadtoneServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -178,6 +226,26 @@ def add_QuadtoneServiceServicer_to_server(servicer, server):
                     servicer.ListJobs,
                     request_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.ListJobsRequest.FromString,
                     response_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.ListJobsResponse.SerializeToString,
+            ),
+            'Scale': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scale,
+                    request_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.ScaleRequest.FromString,
+                    response_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.ScaleResponse.SerializeToString,
+            ),
+            'AddLora': grpc.stream_unary_rpc_method_handler(
+                    servicer.AddLora,
+                    request_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.AddLoraRequest.FromString,
+                    response_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.AddLoraResponse.SerializeToString,
+            ),
+            'RemoveLora': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveLora,
+                    request_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.RemoveLoraRequest.FromString,
+                    response_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.RemoveLoraResponse.SerializeToString,
+            ),
+            'ListLoras': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListLoras,
+                    request_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.ListLorasRequest.FromString,
+                    response_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.ListLorasResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -397,6 +465,114 @@ class QuadtoneService:
             '/quadtone.v1.QuadtoneService/ListJobs',
             quadtone_dot_protos_dot_v1_dot_api__pb2.ListJobsRequest.SerializeToString,
             quadtone_dot_protos_dot_v1_dot_api__pb2.ListJobsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scale(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quadtone.v1.QuadtoneService/Scale',
+            quadtone_dot_protos_dot_v1_dot_api__pb2.ScaleRequest.SerializeToString,
+            quadtone_dot_protos_dot_v1_dot_api__pb2.ScaleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddLora(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/quadtone.v1.QuadtoneService/AddLora',
+            quadtone_dot_protos_dot_v1_dot_api__pb2.AddLoraRequest.SerializeToString,
+            quadtone_dot_protos_dot_v1_dot_api__pb2.AddLoraResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveLora(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quadtone.v1.QuadtoneService/RemoveLora',
+            quadtone_dot_protos_dot_v1_dot_api__pb2.RemoveLoraRequest.SerializeToString,
+            quadtone_dot_protos_dot_v1_dot_api__pb2.RemoveLoraResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListLoras(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quadtone.v1.QuadtoneService/ListLoras',
+            quadtone_dot_protos_dot_v1_dot_api__pb2.ListLorasRequest.SerializeToString,
+            quadtone_dot_protos_dot_v1_dot_api__pb2.ListLorasResponse.FromString,
             options,
             channel_credentials,
             insecure,
