@@ -101,7 +101,7 @@ class Architecture:
         """Tell the model's modules, once they are divided, what one rank holds."""
 
     def steady_shapes(self) -> None:
-        """Before compiling: keep a size that varies from ever being 1, for which torch would compile again."""
+        """Before compiling: see to what torch would compile again for, such as a size that varies and may be 1."""
 
     def split(self, name: str, out_features: int, degree: int) -> Split:
         if degree == 1:
@@ -111,7 +111,7 @@ class Architecture:
         return lookup(self.splits, name) or WHOLE
 
     def is_prefill(self, arguments: Mapping[str, Any]) -> bool:
-        """Whether a call with these keywords fills a KV cache. Its tokens are not divided, and it skips no block."""
+        """Whether a call of the model or of a block fills a KV cache. It is not divided, cached or compiled."""
         return False
 
     def siblings(self, name: str) -> list[str]:

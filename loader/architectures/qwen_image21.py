@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+from torch import nn
+
 from ..shard import COLUMN, ROW
 from ..stored import StoredModel
 from .base import Architecture
@@ -36,6 +39,18 @@ class QwenImage21(Architecture):
 
     def is_prefill(self, arguments: Mapping[str, Any]) -> bool:
         return arguments.get("kv_cache_mode") != "cached"  # the first step also runs the prompt and the references
+
+    def steady_shapes(self) -> None:
+        def steady(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+            if self.is_prefill(kwargs):
+                return
+            for prefix in kwargs["layer_cache"].get():
+                torch._dynamo.maybe_mark_dynamic(prefix, 1)
+            if kwargs["hidden_states"].storage_offset():  # the first block's is a slice, and the others' are not
+                kwargs["hidden_states"] = kwargs["hidden_states"].clone()
+
+        for block in self.model.transformer_blocks:
+            block.register_forward_pre_hook(steady, with_kwargs=True)
 
     def head_counts(self) -> dict[str, int]:
         return {"attention heads": self.model.config.num_attention_heads}

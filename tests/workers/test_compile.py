@@ -17,6 +17,7 @@ from quadtone.workers.accelerate.graphs import record_blocks
 from quadtone.workers.errors import OutOfMemory
 from quadtone.workers.model import Model
 from quadtone.workers.stages import denoise
+from support import catalog
 from support.adapters import factors, linears, saved
 from support.compiling import compiled_with, serve_compiled
 from support.families import REQUESTS, without
@@ -62,6 +63,31 @@ def test_no_family_compiles_again_after_its_warm_up(tiny, name, graphs):
     requests = [{"prompt": "warm-up", "seed": 0, **info.warm_up}, full, wider, plain]
     counts, compiled, eager = serve_compiled(None, tiny(name), requests, {})
     assert counts == [graphs] * 4
+    for ours, theirs in zip(compiled, eager, strict=True):
+        assert_matches(ours, theirs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "at_first", "graphs"),
+    [
+        ("flux2-klein", 2, 2),
+        ("flux3", 2, 2),
+        ("krea2", 1, 1),
+        ("qwen-image-2.1", 1, 1),
+        ("qwen-image-edit-plus", 1, 1),
+        ("z-image", 2, 2),
+        ("wan-ti2v", 1, 2),  # with a first frame, each token has its own timestep
+        ("ltx2.5", 2, 4),  # the same, for each of two kinds of pass
+    ],
+)
+def test_no_picture_but_a_first_frame_compiles_a_newer_family_again(tiny, name, at_first, graphs):
+    info, (full, *_, plain) = Model(ModelOptions(model=str(tiny(name)))).info, catalog.REQUESTS[name]
+    wider = {"prompt": "a much longer prompt than before", "width": full["width"] + info.size_step}
+    requests = [{"prompt": "warm-up", "seed": 0, **info.warm_up}, full, plain, full | wider]
+    with catalog.small_references():
+        counts, compiled, eager = serve_compiled(None, tiny(name), requests, MIXED | {"ignore": ()})
+    assert counts == [at_first] + [graphs] * 3
     for ours, theirs in zip(compiled, eager, strict=True):
         assert_matches(ours, theirs)
 

@@ -8,6 +8,7 @@ import torch
 from quadtone.kernels.synthetic import relative_error
 from quadtone.workers.accelerate.modulation import Precomputed
 from quadtone.workers.errors import Cancelled
+from support import catalog
 from support.families import REQUESTS
 from support.stages import assert_matches, generate, load_stages
 
@@ -35,6 +36,15 @@ def test_twenty_steps_read_the_weights_twice(tiny, tiny_flux, family, dtype):
     ours, theirs = generate(stages, request), generate(load_stages(folder, dtype=dtype), request)
     assert calls == [16, 4]
     assert relative_error(ours["latents"], theirs["latents"]) < (1e-5 if dtype == "float32" else 1e-2)
+
+
+def test_references_at_timestep_zero_are_forecast_too(tiny):
+    folder, request = tiny("qwen-image-edit-plus"), catalog.REQUESTS["qwen-image-edit-plus"][1] | {"steps": 10}
+    stages = load_stages(folder, compile=True)
+    calls = watched(stages, "transformer_blocks.0.img_mod.1")
+    with catalog.small_references():
+        assert_matches(generate(stages, request), generate(load_stages(folder), request))
+    assert calls == [8, 2]
 
 
 def test_a_wrong_forecast_changes_nothing(tiny_flux):

@@ -63,7 +63,8 @@ class CompiledBlocks:
 
         @functools.wraps(eager)
         def forward(*args: Any, **kwargs: Any) -> Any:
-            if self.failure:
+            # A prefill runs once a request, and would need a graph for each number of references.
+            if self.failure or self.architecture.is_prefill(kwargs):
                 return eager(*args, **kwargs)
             args, kwargs = any_length(args), {name: any_length(value) for name, value in kwargs.items()}
             try:

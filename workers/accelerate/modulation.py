@@ -68,9 +68,11 @@ class ModulationAhead:
                 self.step = matches.index(True)
                 return
         timestep, *others = args
+        # An editing model adds a row for its references, whose timestep stays 0.
+        coming = (timestep.where(timestep == 0, t) for t in self.coming(timestep.dtype)[1 : ROWS // len(embedding)])
         # One at a time, as the model will: a batch might be rounded differently, and then none would match.
-        later = [embedder.forward(t.expand_as(timestep), *others) for t in self.coming(timestep.dtype)[1:ROWS]]
-        self.embeddings = torch.stack([embedding, *later][: max(1, ROWS // len(embedding))])
+        later = [embedder.forward(t, *others) for t in coming]
+        self.embeddings = torch.stack([embedding, *later])
         self.results, self.step = {}, 0
 
     def _run(self, layers: dict[str, nn.Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -21,7 +21,7 @@ TEXT_LENGTH = 1024
 
 class Ltx2(Family):
     name = "ltx2"
-    pipelines = ("LTX2Pipeline", "LTX2ImageToVideoPipeline", "LTX2ModularPipeline")
+    pipelines = ("LTX2Pipeline", "LTX2ImageToVideoPipeline", "LTX2ModularPipeline", "LTX25ModularPipeline")
     blocks = "LTX2AutoBlocks"
     flows = {"default": "text2video", "first_frame": "image2video"}
     picture_inputs = {"first_frame": "image"}

@@ -30,6 +30,8 @@ class QwenImage21(PictureFamily):
 
     def describe(self) -> ModelInfo:
         facts: dict[str, Any] = {"max_sequence_length": 0, "image": ImageInput(most=10, shape_from=-1)}
+        if not self.sigmas:
+            facts["warm_up"] = {"steps": 2}  # the first step only fills the KV cache, and compiles nothing
         if not self.turbo:
             facts |= {"optional": ("negative_prompt",), "classifier_free": "with a negative prompt"}
             return self.picture_info({"steps": 40, "guidance": 1.0}, **facts)
