@@ -12,7 +12,9 @@ config:
   model: demo
   device: cuda  # or cpu
   drain_timeout: 600  # the pods' grace period follows it
+  # max_replicas: 4  # turns on the autoscaler, which adds denoiser pods up to this many
 
+# An upgrade that changes only `replicas`, or the number in config.max_replicas, restarts no pod.
 stages:
   encode: {replicas: 1, tp: 1}
   denoise: {replicas: 1, tp: 1, sp: 1, cfg_parallel: false}
@@ -26,6 +28,7 @@ workers:
   cpusPerRank: 4
   memoryPerRank: 32Gi
   sharedMemory: 2Gi  # /dev/shm, for NCCL and Ray's object store. It counts against the pod's memory
+  disruptionBudget: true  # evictions leave half of each group's replicas, rounded down
   gpuResource: nvidia.com/gpu
   runtimeClassName: ""
   nodeSelector: {}
@@ -46,12 +49,13 @@ ray:
 
 # Mounted at /models in every pod. With neither a claim nor a size, each pod downloads into its own emptyDir.
 modelCache:
+  perPod: ""  # the disk that each worker pod asks of its node for that, such as 50Gi
   existingClaim: ""
   size: ""  # makes a claim, which is kept at uninstall
-  storageClass: ""
+  storageClass: ""  # pods on several nodes need a shared file system; the default class is usually block storage
   accessMode: ReadWriteMany
 
-# Mounted in the head pod, for jobs and their results. With neither a claim nor a size, they end with the server.
+# Mounted in the head pod, for jobs, their results and added LoRAs. With neither a claim nor a size, they end with the server.
 state:
   existingClaim: ""
   size: ""  # makes a claim, which is kept at uninstall. Leave room above config.job_storage_mib: 10Gi for its default
@@ -61,6 +65,7 @@ state:
 # Names of existing Secrets.
 secrets:
   apiToken: ""  # key `token`. Default: one is generated
+  keys: ""  # key `keys.yaml`: named API keys, beside that token. A change needs no restart
   hubToken: ""  # key `token`, for gated models
   tls: ""  # keys `tls.crt` and `tls.key`. Default: no TLS
   rayToken: ""  # key `auth_token`. Default: KubeRay generates one
@@ -87,7 +92,9 @@ networkPolicy:
 metrics:
   annotations: false  # prometheus.io/* on the head pod
   podMonitor: false  # needs the Prometheus operator
-  podMonitorLabels: {}
+  podMonitorLabels: {}  # also for the alerts
+  alerts: false  # monitoring/alerts.yaml as a PrometheusRule. Needs podMonitor
+  dashboard: false  # monitoring/dashboard.json in a ConfigMap that Grafana's sidecar loads
 
 batch:
   # A file on the data volume or, if `prompts` is given, the name that says which format that is in.

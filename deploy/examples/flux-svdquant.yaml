@@ -6,6 +6,6 @@ config:
   quantization:
     text_encoder_2: fp8
 modelCache:
-  size: 100Gi
+  perPod: 50Gi
 secrets:
   hubToken: hub-token

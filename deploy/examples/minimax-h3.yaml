@@ -13,4 +13,4 @@ workers:
   memoryPerRank: 48Gi
   sharedMemory: 8Gi
 modelCache:
-  size: 300Gi
+  perPod: 150Gi

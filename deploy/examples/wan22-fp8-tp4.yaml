@@ -9,4 +9,4 @@ stages:
 workers:
   sharedMemory: 8Gi
 modelCache:
-  size: 200Gi
+  perPod: 150Gi

@@ -5,6 +5,20 @@ authOptions:
   {{- with .Values.secrets.rayToken }}
   secretName: {{ quote . }}
   {{- end }}
+{{- if .Values.config.max_replicas }}
+# KubeRay adds the autoscaler to the head pod, and gives the pod's service account a role for it.
+enableInTreeAutoscaling: true
+autoscalerOptions:
+  version: v2
+  imagePullPolicy: {{ .Values.image.pullPolicy }}
+  securityContext: {{ toJson .Values.securityContext }}
+  env:
+    - {name: HOME, value: /home/quadtone}
+    - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+  volumeMounts:
+    - {name: config, mountPath: /home/quadtone/ray_bootstrap_config.yaml, subPath: ray_bootstrap_config.yaml}
+    - {name: service-account, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+{{- end }}
 headGroupSpec:
   {{- if eq .Values.mode "serve" }}
   # The head is not ready until the model is, and the workers must find it before then.
@@ -17,9 +31,16 @@ workerGroupSpecs:
   {{- range $name := include "quadtone.groups" . | splitList " " }}
   {{- $stage := get $.Values.stages $name }}{{ $ranks := include "quadtone.ranks" $stage | atoi }}{{ $workers := $.Values.workers }}
   - groupName: {{ $name }}
+    # Ray gives a running pod this label unasked. The autoscaler must know it of a pod that does not exist yet.
+    labels: {ray.io/node-group: {{ $name }}}
     replicas: {{ $stage.replicas }}
     minReplicas: {{ $stage.replicas }}
+    {{- with $.Values.config.max_replicas }}
+    # One more, for the pod that takes over from an evicted one: KubeRay counts that until it is gone.
+    maxReplicas: {{ ternary . $stage.replicas (eq $name "denoise") | add1 }}
+    {{- else }}
     maxReplicas: {{ $stage.replicas }}
+    {{- end }}
     {{- $gpus := ternary $ranks 0 (eq $.Values.config.device "cuda") }}
     {{- $memory := mul $ranks (include "quadtone.mebibytes" $workers.memoryPerRank) }}
     {{- include "quadtone.node" (dict "root" $ "role" "worker" "cpus" (mul $ranks $workers.cpusPerRank) "gpus" $gpus "memory" $memory) | nindent 4 }}
@@ -28,22 +49,11 @@ workerGroupSpecs:
 
 {{/*
 Ray runs in the background and Quadtone is the container's main process. So SIGTERM reaches only Quadtone, which
-drains while Ray is still up. It starts once every worker pod has joined: placed any sooner, a small stage could take
-a GPU from the only pod that a wide one fits in.
+drains while Ray is still up.
 */}}
 {{- define "quadtone.headScript" -}}
-{{- $pods := 0 -}}
-{{- range include "quadtone.groups" . | splitList " " }}{{ $pods = add $pods (get $.Values.stages .).replicas }}{{ end -}}
 trap 'exit 143' TERM
 ulimit -n 65536 || true
 eval "${KUBERAY_GEN_RAY_START_CMD/--block/}"
-echo "Waiting for {{ $pods }} worker pods"
-python -c '
-import ray, time
-ray.init("auto")
-while sum(node["Alive"] for node in ray.nodes()) <= {{ $pods }}:
-    time.sleep(1)
-' &
-wait $!
 exec quadtone serve --ray-address auto --config /etc/quadtone/config.yaml
 {{- end }}

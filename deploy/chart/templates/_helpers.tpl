@@ -1,3 +1,5 @@
+{{/* `helm upgrade --reuse-values` takes no defaults from a newer chart, so a value that is added must work when absent. */}}
+
 {{/* KubeRay allows a RayJob 47 characters, and the job's name adds the revision. */}}
 {{- define "quadtone.name" -}}
 {{- if or (gt (len .Release.Name) 40) (not (regexMatch "^[a-z][a-z0-9-]*$" .Release.Name)) -}}
@@ -34,7 +36,7 @@ labels:
 
 {{/* The claim for the server's state, if it has one. */}}
 {{- define "quadtone.stateClaim" -}}
-{{- if and (eq .Values.mode "serve") (or .Values.state.existingClaim .Values.state.size) -}}
+{{- if and (eq .Values.mode "serve") (or (.Values.state).existingClaim (.Values.state).size) -}}
 {{ .Values.state.existingClaim | default (printf "%s-state" (include "quadtone.name" .)) }}
 {{- end -}}
 {{- end }}
@@ -65,25 +67,32 @@ labels:
     {{- fail (printf "stages.%s takes only tp: sp and cfg_parallel divide the denoiser" $name) -}}
   {{- end -}}
 {{- end -}}
-{{- if eq .Values.config.device "cuda" -}}
-  {{- /* Stated, so that the layout is the one that the pods are sized for. */ -}}
-  {{- $shares := dict "encode" 1 "denoise" 1 "decode" 1 -}}
-  {{- if eq .Values.workers.layout "shared" -}}
-    {{- range $name := list "encode" "decode" -}}
-      {{- if gt (int (get $stages $name).tp) (include "quadtone.ranks" $stages.denoise | atoi) -}}
-        {{- fail (printf "stages.%s.tp is above the denoiser's ranks, so it cannot share those GPUs; set workers.layout=separate" $name) -}}
-      {{- end -}}
-    {{- end -}}
-    {{- $rest := divf (div 4000 (add $stages.encode.replicas $stages.decode.replicas)) 10000 -}}
-    {{- $shares = dict "encode" $rest "denoise" 0.6 "decode" $rest -}}
+{{- if lt (int (default $stages.denoise.replicas .Values.config.max_replicas)) (int $stages.denoise.replicas) -}}
+  {{- fail "config.max_replicas is below stages.denoise.replicas" -}}
+{{- end -}}
+{{- /* Stated, so that each replica takes the pod that is sized for it. None of this may follow the replica counts. */ -}}
+{{- $shared := eq .Values.workers.layout "shared" -}}
+{{- range $name, $stage := $stages -}}
+  {{- $guest := and $shared (ne $name "denoise") -}}
+  {{- if not $shared }}{{ $_ := set $stage "node_group" $name }}{{ end -}}
+  {{- if eq $.Values.config.device "cpu" -}}
+    {{- if not $guest }}{{ $_ := set $stage "cpus" $.Values.workers.cpusPerRank }}{{ end -}}
+  {{- else if not $guest -}}
+    {{- $_ := set $stage "gpu_share" (ternary 0.6 1 $shared) -}}
+  {{- else if gt (int $stage.tp) (include "quadtone.ranks" $stages.denoise | atoi) -}}
+    {{- fail (printf "stages.%s.tp is above the denoiser's ranks, so it cannot share those GPUs; set workers.layout=separate" $name) -}}
+  {{- else -}}
+    {{- /* A share books no memory. The smallest lets the most replicas in, and they spread over the GPUs. */ -}}
+    {{- $_ := set $stage "gpu_share" 0.01 -}}
   {{- end -}}
-  {{- range $name, $stage := $stages }}{{ $_ := set $stage "gpu_share" (get $shares $name) }}{{ end -}}
 {{- end -}}
 {{- $own := dict "stages" $stages "wait_for_resources" true -}}
 {{- if eq .Values.mode "serve" -}}
   {{- $_ := set $own "host" "0.0.0.0" -}}
   {{- $_ = set $own "port" (include "quadtone.grpcPort" . | atoi) -}}
   {{- $_ = set $own "metrics_port" (include "quadtone.httpPort" . | atoi) -}}
+  {{- $_ = set $own "watch_config" true -}}
+  {{- if .Values.secrets.keys }}{{ $_ = set $own "keys_file" "/etc/quadtone-keys/keys.yaml" }}{{ end -}}
   {{- if .Values.service.httpPort }}{{ $_ = set $own "http_port" (include "quadtone.apiPort" . | atoi) }}{{ end -}}
   {{- if include "quadtone.stateClaim" . }}{{ $_ = set $own "state_dir" "/state" }}{{ end -}}
   {{- if .Values.secrets.tls -}}
@@ -91,10 +100,17 @@ labels:
     {{- $_ = set $own "tls_key" "/etc/quadtone-tls/tls.key" -}}
   {{- end -}}
 {{- end -}}
-{{- range concat (keys $own) (list "tp" "sp" "cfg_parallel" "encoder_tp" "decoder_tp" "replicas" "ray_address" "token_file" "tls_cert" "tls_key" "http_port" "state_dir") -}}
+{{- range concat (keys $own) (list "tp" "sp" "cfg_parallel" "encoder_tp" "decoder_tp" "replicas" "ray_address" "token_file" "keys_file" "tls_cert" "tls_key" "http_port" "state_dir") -}}
   {{- if hasKey $.Values.config . -}}
     {{- fail (printf "config.%s is set by the chart; use its stages, service, state and secrets values" .) -}}
   {{- end -}}
 {{- end -}}
 {{ merge $own .Values.config | toYaml }}
+{{- end }}
+
+{{/* Of the settings that need a restart. The server rereads the replica counts as it runs. */}}
+{{- define "quadtone.configChecksum" -}}
+{{- $config := omit (include "quadtone.config" . | fromYaml) "max_replicas" -}}
+{{- range $config.stages }}{{ $_ := unset . "replicas" }}{{ end -}}
+{{ toJson $config | sha256sum }}
 {{- end }}

@@ -23,6 +23,11 @@ securityContext: {{ toJson .Values.securityContext }}
 {{- $head := eq .role "head" }}{{ $serving := eq $values.mode "serve" }}{{ $gateway := and $head $serving -}}
 {{- $section := ternary "head" "workers" $head }}{{ $own := get $values $section -}}
 {{- $drain := ternary (int $values.config.drain_timeout) 0 $serving -}}
+{{- $secrets := dict -}}
+{{- range $volume, $secret := pick $values.secrets "tls" "keys" -}}
+{{- if and $gateway $secret }}{{ $_ := set $secrets $volume $secret }}{{ end -}}
+{{- end -}}
+{{- $cacheClaim := or $values.modelCache.existingClaim $values.modelCache.size -}}
 {{- $store := include "quadtone.mebibytes" $values.ray.objectStore | atoi -}}
 {{- $shared := include "quadtone.mebibytes" $own.sharedMemory | atoi -}}
 {{- if lt $store 80 }}{{ fail "ray.objectStore must be at least 80Mi" }}{{ end -}}
@@ -32,8 +37,10 @@ securityContext: {{ toJson .Values.securityContext }}
 {{- if ge $shared (int .memory) -}}
 {{- fail (printf "%s.sharedMemory (%s) must be smaller than the pod's memory (%dMi), which it counts against" $section $own.sharedMemory (int .memory)) -}}
 {{- end -}}
+{{- /* On CPUs a denoiser books all of its pod's cores, so the stages that share the pod get one more to book. */ -}}
+{{- $extra := ternary 1 0 (and (eq $values.config.device "cpu") (eq $values.workers.layout "shared")) -}}
 rayStartParams:
-  num-cpus: {{ ternary 0 .cpus $head | quote }}
+  num-cpus: {{ ternary 0 (add .cpus $extra) $head | quote }}
   num-gpus: {{ quote .gpus }}
   object-store-memory: {{ mul $store 1048576 | quote }}
 template:
@@ -42,7 +49,9 @@ template:
       {{- include "quadtone.selector" $root | nindent 6 }}
       app.kubernetes.io/component: {{ .role }}
     annotations:
-      checksum/config: {{ include "quadtone.config" $root | sha256sum | quote }}
+      checksum/config: {{ include "quadtone.configChecksum" $root | quote }}
+      # KubeRay leaves tolerations out when it decides whether the pods have changed.
+      checksum/tolerations: {{ toJson $own.tolerations | sha256sum | quote }}
       {{- if $gateway }}
       ray.io/overwrite-container-cmd: "true"
       {{- if $values.metrics.annotations }}
@@ -83,14 +92,17 @@ template:
         resources:
           {{- $resources := dict "cpu" (toString .cpus) "memory" (printf "%dMi" (int .memory)) }}
           {{- if .gpus }}{{ $_ := set $resources $values.workers.gpuResource (toString .gpus) }}{{ end }}
-          requests: {{ toJson $resources }}
           limits: {{ toJson $resources }}
+          {{- if and $values.modelCache.perPod (not $head) (not $cacheClaim) }}
+          {{- $_ := set $resources "ephemeral-storage" $values.modelCache.perPod }}
+          {{- end }}
+          requests: {{ toJson $resources }}
         env:
           - {name: HOME, value: /home/quadtone}
           - {name: HF_HOME, value: /models/huggingface}
           - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
           - {name: RAY_worker_niceness, value: "0"}
-          # After SIGTERM, a worker pod keeps its ranks until the gateway has drained and let them go.
+          # After SIGTERM, a worker pod keeps its ranks until they are handed over, or the gateway has drained.
           - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ add $drain 15 | quote }}}
           {{- with $values.secrets.hubToken }}
           - name: HF_TOKEN
@@ -122,15 +134,17 @@ template:
           - {name: config, mountPath: /home/quadtone/ray_bootstrap_config.yaml, subPath: ray_bootstrap_config.yaml}
           {{- if not $serving }}
           - {name: data, mountPath: /data}
-          {{- else if $values.secrets.tls }}
-          - {name: tls, mountPath: /etc/quadtone-tls, readOnly: true}
+          {{- end }}
+          # Whole folders, because Kubernetes never updates a file that is mounted by subPath.
+          {{- range $volume, $_ := $secrets }}
+          - {name: {{ $volume }}, mountPath: /etc/quadtone-{{ $volume }}, readOnly: true}
           {{- end }}
           {{- end }}
     volumes:
       - name: shared-mem
         emptyDir: {medium: Memory, sizeLimit: {{ $own.sharedMemory }}}
       - name: models
-        {{- if or $values.modelCache.existingClaim $values.modelCache.size }}
+        {{- if $cacheClaim }}
         persistentVolumeClaim: {claimName: {{ $values.modelCache.existingClaim | default (print $name "-models") | quote }}}
         {{- else }}
         emptyDir: {}
@@ -145,9 +159,18 @@ template:
       {{- if not $serving }}
       - name: data
         persistentVolumeClaim: {claimName: {{ $values.batch.data.existingClaim | default (print $name "-data") | quote }}}
-      {{- else if $values.secrets.tls }}
-      - name: tls
-        secret: {secretName: {{ quote $values.secrets.tls }}}
+      {{- end }}
+      {{- range $volume, $secret := $secrets }}
+      - name: {{ $volume }}
+        secret: {secretName: {{ quote $secret }}}
+      {{- end }}
+      {{- if $values.config.max_replicas }}
+      # Only the autoscaler mounts this, so the gateway, which reads users' uploads, cannot call the Kubernetes API.
+      - name: service-account
+        projected:
+          sources:
+            - serviceAccountToken: {path: token}
+            - configMap: {name: kube-root-ca.crt, items: [{key: ca.crt, path: ca.crt}]}
       {{- end }}
       {{- end }}
 {{- end }}

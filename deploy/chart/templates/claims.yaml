@@ -5,7 +5,7 @@
 {{- end }}
 {{- $_ := set $claims "-data" .Values.batch.data }}
 {{- else }}
-{{- $_ := set $claims "-state" .Values.state }}
+{{- $_ := set $claims "-state" (default dict .Values.state) }}
 {{- end }}
 {{- range $suffix, $claim := $claims }}
 {{- if and $claim.size (not $claim.existingClaim) }}

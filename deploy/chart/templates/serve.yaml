@@ -29,17 +29,4 @@ data:
   {{- $existing := lookup "v1" "Secret" .Release.Namespace (include "quadtone.apiSecret" .) }}
   token: {{ dig "data" "token" (randAlphaNum 48 | b64enc) $existing | quote }}
 {{- end }}
-{{- if .Values.metrics.podMonitor }}
----
-apiVersion: monitoring.coreos.com/v1
-kind: PodMonitor
-metadata:
-  {{- include "quadtone.metadata" (list . "") | nindent 2 }}
-  {{- with .Values.metrics.podMonitorLabels }}{{ toYaml . | nindent 4 }}{{ end }}
-spec:
-  selector:
-    matchLabels: {{- include "quadtone.headSelector" . | nindent 6 }}
-  podMetricsEndpoints:
-    - {port: gateway-http, path: /metrics}
-{{- end }}
 {{- end }}
