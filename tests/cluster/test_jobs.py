@@ -130,9 +130,8 @@ def test_the_charts_cpu_demo_runs_on_nodes_shaped_like_its_pods():
         }
         head = cluster.start("head", [*pod["command"], script], environment(release.head) | given)
 
-        cluster.wait(lambda: "Waiting for 1 worker pods" in cluster.log("head"))
         cluster.wait(lambda: http_status(cluster.agent_port, pod["livenessProbe"]["httpGet"]["path"]) == 200)
-        assert http_status(ready_port, pod["readinessProbe"]["httpGet"]["path"]) is None
+        cluster.wait(lambda: http_status(ready_port, pod["readinessProbe"]["httpGet"]["path"]) == 503)
         worker = cluster.start_worker(group["rayStartParams"], environment(group))
         wait_until_serving(cluster, ready_port)
 

@@ -2,9 +2,9 @@
 
 import base64
 import copy
-import gzip
 import json
 import shlex
+import socket
 import tomllib
 from collections import Counter
 from importlib.metadata import version
@@ -12,19 +12,21 @@ from importlib.metadata import version
 import pytest
 import yaml
 
-from quadtone.api.config import KEYS, load_config
+from quadtone.api.config import KEYS
 from quadtone.client.batch.prompts import read_prompts
 from quadtone.cluster.placement import lay_out, shortfall
-from support.chart import CHART, DEPLOY, EXAMPLES, Release, api_server, container, helm, plain_environment
-from support.serving import until
+from quadtone.protos.transport import listen
+from support.chart import CHART, DEPLOY, EXAMPLES, Release, config_of, container, helm, plain_environment, pods
 
 MODELS = sorted(path.stem for path in EXAMPLES.glob("*.yaml") if path.stem != "batch")
 EVERYTHING = {
     "image": {"repository": "example.invalid/quadtone", "tag": "1", "pullSecrets": [{"name": "pull"}]},
-    "secrets": {"apiToken": "api", "hubToken": "hub", "tls": "tls", "rayToken": "ray"},
+    "config": {"max_replicas": 4},
+    "stages": {"denoise": {"replicas": 2}},
+    "secrets": {"apiToken": "api", "keys": "keys", "hubToken": "hub", "tls": "tls", "rayToken": "ray"},
     "modelCache": {"size": "1Ti", "storageClass": "fast"},
     "state": {"size": "10Gi"},
-    "metrics": {"annotations": True},
+    "metrics": {"annotations": True, "dashboard": True},
     "service": {"type": "LoadBalancer", "port": 443, "httpPort": 8443, "annotations": {"a": "b"}},
     "workers": {
         "gpuResource": "amd.com/gpu",
@@ -35,33 +37,6 @@ EVERYTHING = {
     "podAnnotations": {"team": "art"},
     "serviceAccountName": "quadtone",
 }
-
-
-def config_of(release, folder):
-    (folder / "config.yaml").write_text(release.files["config.yaml"])
-    return load_config(folder / "config.yaml")
-
-
-def pods(release):
-    return [
-        {"apiVersion": "v1", "kind": "Pod", "spec": one["spec"], "metadata": one["metadata"] | {"name": f"pod-{index}"}}
-        for index, one in enumerate(release.templates())
-    ]
-
-
-@pytest.fixture(scope="module")
-def kubernetes(reference_data, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("kubernetes")
-    with api_server(folder) as api:
-        for kind in ("rayclusters", "rayjobs"):
-            crd = folder / f"{kind}.yaml"
-            crd.write_bytes(gzip.decompress((reference_data / "kuberay" / f"ray.io_{kind}.yaml.gz").read_bytes()))
-            assert api.kubectl("create", f"--filename={crd}").returncode == 0
-        until(lambda: api.kubectl("get", "rayclusters,rayjobs").returncode == 0, 300)
-        assert (
-            api.kubectl("label", "namespace/default", "pod-security.kubernetes.io/enforce=restricted").returncode == 0
-        )
-        yield api
 
 
 @pytest.mark.parametrize("mode", [(), ("batch",)], ids=["serve", "batch"])
@@ -79,20 +54,6 @@ def test_the_api_server_would_notice_a_typo_a_bad_name_or_root(kubernetes):
     container(release.head)["readynessProbe"] = {}
     refusal = kubernetes.refusal([*release.all("RayCluster"), named, rooted])
     assert all(fault in refusal for fault in ("readynessProbe", "Not_A_Name", "runAsUser=0")), refusal
-
-
-def test_an_upgrade_keeps_the_api_token_and_replaces_the_pods(kubernetes):
-    def deploy(**values):
-        command = "upgrade", "--install", "kept", CHART, f"--kubeconfig={kubernetes.kubeconfig}"
-        result = helm(*command, examples=["cpu-demo"], values=values)
-        assert result.returncode == 0, result.stderr
-        found = kubernetes.kubectl("get", "secret/kept-api-token", "raycluster/kept", "--output=json")
-        secret, cluster = json.loads(found.stdout)["items"]
-        return secret["data"]["token"], cluster["spec"]["workerGroupSpecs"]
-
-    (token, workers), (later_token, later_workers) = deploy(), deploy(config={"model": "demo-dense"})
-    assert token == later_token
-    assert workers != later_workers
 
 
 @pytest.mark.parametrize(
@@ -119,7 +80,6 @@ def test_placement_fits_the_worker_groups_exactly(tmp_path, example, values, gpu
     assert [int(container(group)["resources"]["limits"].get("nvidia.com/gpu", 0)) for group in groups] == gpus_by_pod
     assert all(group["minReplicas"] == group["replicas"] == group["maxReplicas"] for group in groups)
     assert release.head["rayStartParams"]["num-cpus"] == "0"
-    assert f"<= {len(groups)}:" in container(release.head)["args"][0]
 
     layout = lay_out(config.stages, sum(gpus_by_pod) if config.device == "cuda" else None)
     assert shortfall(layout, nodes) is None
@@ -127,6 +87,33 @@ def test_placement_fits_the_worker_groups_exactly(tmp_path, example, values, gpu
         # Each tensor-parallel group has one pod to itself, and no GPU is idle.
         assert sorted(map(len, layout.groups)) == sorted(gpus_by_pod)
         assert lay_out(config.stages, 0) == layout
+
+
+@pytest.mark.parametrize("layout", ["shared", "separate"])
+def test_on_cpus_a_pod_has_room_for_one_denoiser(tmp_path, layout):
+    """Or all of them would take the first pod to arrive."""
+    release = Release("cpu-demo", workers={"layout": layout})
+    [room] = [int(one["rayStartParams"]["num-cpus"]) for one in release.workers if one["groupName"] == "denoise"]
+    denoiser = config_of(release, tmp_path).stages.denoise
+    assert room // (denoiser.cpus * denoiser.mesh.size) == 1
+
+
+@pytest.mark.parametrize("example", sorted(set(MODELS) - {"cpu-demo"}))
+def test_workers_that_download_to_their_own_disk_ask_for_it(example):
+    def asking(release):
+        return {"ephemeral-storage" in container(group)["resources"]["requests"] for group in release.workers}
+
+    release = Release(example)
+    assert (asking(release), release.all("PersistentVolumeClaim")) == ({True}, [])
+    assert asking(Release(example, modelCache={"existingClaim": "models"})) == {False}
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="this machine has no IPv6")
+def test_the_gateways_http_ports_take_both_kinds_of_address(tmp_path):
+    with listen(config_of(Release(), tmp_path).host, 0) as listener:
+        assert listener.family == socket.AF_INET6
+        assert not listener.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY)
+        socket.create_connection(("127.0.0.1", listener.getsockname()[1])).close()
 
 
 @pytest.mark.parametrize(("encoders", "decoders", "most"), [(4, 2, 1), (8, 8, 2)])
@@ -187,11 +174,14 @@ def test_workers_outlast_the_drain_and_pods_outlast_both():
 
 @pytest.mark.parametrize("mode", [(), ("batch",)], ids=["serve", "batch"])
 def test_the_head_has_the_file_that_stops_rays_metadata_probe(mode):
-    release = Release(*mode)
-    environment = plain_environment(release.head)
-    mounts = {mount["mountPath"]: mount for mount in container(release.head)["volumeMounts"]}
-    assert yaml.safe_load(release.files[mounts[f"{environment['HOME']}/ray_bootstrap_config.yaml"]["subPath"]]) == {}
-    assert environment["RAY_USAGE_STATS_ENABLED"] == "0"
+    release = Release(*mode, config={"max_replicas": 2})
+    for one in (container(release.head), release.cluster["autoscalerOptions"]):
+        environment = {item["name"]: item.get("value") for item in one["env"]}
+        mount = {mount["mountPath"]: mount for mount in one["volumeMounts"]}[
+            f"{environment['HOME']}/ray_bootstrap_config.yaml"
+        ]
+        assert yaml.safe_load(release.files[mount["subPath"]]) == {}
+        assert environment["RAY_USAGE_STATS_ENABLED"] == "0"
 
 
 def test_secrets_reach_the_pods_that_need_them(tmp_path):
@@ -206,6 +196,10 @@ def test_secrets_reach_the_pods_that_need_them(tmp_path):
     assert release.all("Secret") == []
     mounts = {mount["name"]: mount["mountPath"] for mount in container(release.head)["volumeMounts"]}
     assert str(config_of(release, tmp_path).tls_key) == f"{mounts['tls']}/tls.key"
+    assert str(config_of(release, tmp_path).keys_file) == f"{mounts['keys']}/keys.yaml"
+    keys = {"name": "keys", "secret": {"secretName": "keys"}}
+    assert [keys in pod["spec"]["volumes"] for pod in release.templates()] == [True, False]
+    assert not any("subPath" in one for one in container(release.head)["volumeMounts"] if one["name"] == "keys")
 
     release = Release()
     assert secrets(release.head) == {"QUADTONE_TOKEN": release.all("Secret")[0]["metadata"]["name"]}
@@ -267,6 +261,12 @@ def test_a_prompt_file_reaches_the_batch_byte_for_byte(tmp_path):
         ({"config": {"tp": 2}}, "config.tp is set by the chart"),
         ({"config": {"port": 1}}, "config.port is set by the chart"),
         ({"config": {"quantisation": "fp8"}}, "quantisation"),
+        ({"config": {"keys_file": "/keys"}}, "config.keys_file is set by the chart"),
+        ({"config": {"max_replicas": 2}, "stages": {"denoise": {"replicas": 3}}}, "max_replicas is below"),
+        ({"config": {"max_replicas": "many"}}, "max_replicas"),
+        ({"metrics": {"alerts": True}}, "metrics.alerts needs metrics.podMonitor"),
+        ({"modelCache": {"perPod": "50 GB"}}, "perPod"),
+        ({"state": {"perPod": "1Gi"}}, "perPod"),
         ({"mode": "batch"}, "a batch needs prompts"),
         ({"stages": {"denoise": {"replica": 2}}}, "replica"),
         ({"stages": {"decode": {"tp": 2}}}, "decode"),

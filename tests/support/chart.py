@@ -1,5 +1,6 @@
 """Renders the Helm chart, and runs a Kubernetes API server on loopback to judge the result."""
 
+import copy
 import json
 import secrets
 import shutil
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from quadtone.api.config import load_config
 from support.serving import free_port, until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -27,14 +29,14 @@ def helm(*arguments, examples=(), values=None):
 
 
 class Release:
-    def __init__(self, *examples, **values):
-        result = helm("template", "heron", CHART, examples=examples, values=values)
+    def __init__(self, *examples, name="heron", **values):
+        result = helm("template", name, CHART, examples=examples, values=values)
         assert result.returncode == 0, result.stderr
         self.objects = list(filter(None, yaml.safe_load_all(result.stdout)))
         self.job = self.spec("RayJob")
         self.cluster = self.job["rayClusterSpec"] if self.job else self.spec("RayCluster")
         self.head, self.workers = self.cluster["headGroupSpec"], self.cluster["workerGroupSpecs"]
-        [self.files] = [one["data"] for one in self.all("ConfigMap")]
+        [self.files] = [one["data"] for one in self.all("ConfigMap") if one["metadata"]["name"] == name]
 
     def all(self, kind):
         return [one for one in self.objects if one["kind"] == kind]
@@ -55,6 +57,25 @@ def plain_environment(group):
     return {item["name"]: item["value"] for item in container(group)["env"] if "value" in item}
 
 
+def config_of(release, folder):
+    (folder / "config.yaml").write_text(release.files["config.yaml"])
+    return load_config(folder / "config.yaml")
+
+
+def pods(release):
+    """From the templates, with two things that KubeRay adds on the chart's word: group labels and the autoscaler."""
+    templates = copy.deepcopy(release.templates())
+    for template, group in zip(templates[1:], release.workers, strict=False):
+        template["metadata"]["labels"] |= {"ray.io/group": group["groupName"]} | group["labels"]
+    if release.cluster.get("enableInTreeAutoscaling"):
+        options = {key: value for key, value in release.cluster["autoscalerOptions"].items() if key != "version"}
+        templates[0]["spec"]["containers"].append({"name": "autoscaler", "image": "quadtone"} | options)
+    return [
+        {"apiVersion": "v1", "kind": "Pod", "spec": one["spec"], "metadata": one["metadata"] | {"name": f"pod-{index}"}}
+        for index, one in enumerate(templates)
+    ]
+
+
 class ApiServer:
     def __init__(self, folder):
         self.folder, self.kubeconfig = folder, folder / "kubeconfig"
@@ -63,6 +84,14 @@ class ApiServer:
         command = [program("kubectl"), f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.folder}", *arguments]
         text = objects and "\n".join(map(json.dumps, objects))  # kubectl would validate a List itself
         return subprocess.run(command, input=text, text=True, capture_output=True)
+
+    def run(self, *arguments, objects=None):
+        result = self.kubectl(*arguments, objects=objects)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    def get(self, name):
+        return json.loads(self.run("get", name, "--output=json"))
 
     def refusal(self, objects):
         """Why the server would not create these, or an empty string."""
