@@ -38,7 +38,7 @@ lint: $(INSTALLED) types protos-current
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/buf lint
-	$(BIN)/buf breaking --against '.git#ref=$(RELEASE)'
+	$(BIN)/buf breaking --against ".git#ref=$$(git rev-parse $(RELEASE))"
 
 # mypy needs the folders in the shape that they are installed in.
 types:
