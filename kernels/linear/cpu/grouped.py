@@ -1,39 +1,16 @@
-"""The layout of a `Grouped` layer's panels, and decoding it to floats.
+"""Decoding a `Grouped` layer's panels to floats.
 
 Codes: for each step, each plane's words as [word][output]. Scales: for each block, any block factors and then each
 group's, as [factor][output]. Without blocks there are only the groups'.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-import torch
-from torch import Tensor
-
-from ...schemes import Grouped
-from ...schemes.base import Tensors
 from . import floats
 from .instructions import lookup_floats
 from .isa import Isa
 from .spec import SIZES, STEP, Format
 from .vector import F32, I16, I32, Value, vector
-
-
-def pack(scheme: Grouped, tensors: Tensors, k: int, panels: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
-    """`panels` turns an (N, C) matrix into (panels, C, width)."""
-
-    def records(matrices: list[Tensor], inputs: int) -> Tensor:
-        laid_out = (panels(matrix).contiguous().view(torch.uint8) for matrix in matrices)
-        return torch.cat([part.view(len(part), k // inputs, -1) for part in laid_out], dim=2)
-
-    def interleaved(prefix: str) -> Tensor:
-        return torch.stack([tensors[prefix + name] for name in scheme.factors], dim=-1).flatten(1)
-
-    planes = [
-        tensors[name].clone(memory_format=torch.contiguous_format).view(torch.int16 if bits == 1 else torch.int32)
-        for name, bits in scheme.planes.items()
-    ]
-    factors = [interleaved("block_"), interleaved("")] if scheme.block else [interleaved("")]
-    return {"codes": records(planes, STEP), "scales": records(factors, scheme.block or scheme.group)}
 
 
 def decode(isa: Isa, form: Format, source: Value, scales: Value, step: Value) -> Iterator[list[Value]]:

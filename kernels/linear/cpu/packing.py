@@ -6,8 +6,7 @@ from torch.nn.functional import pad
 
 from ...numbers import E4M3, E5M2
 from ...schemes import E5m2, Grouped, Int8
-from ...schemes.base import Weight
-from . import grouped
+from ...schemes.base import Tensors, Weight
 from .spec import STEP
 
 NAMES = (
@@ -36,7 +35,7 @@ def pack(weight: Weight, width: int, low_rank_dtype: torch.dtype, on_integers: b
             outer = outer.masked_fill((tensor.view(torch.uint8) & 0x7F).amax(1) == 0x7F, torch.nan)
 
     if isinstance(weight.scheme, Grouped):
-        packed = grouped.pack(weight.scheme, tensors, k, lambda matrix: _panels(matrix, width))
+        packed = _grouped(weight.scheme, tensors, k, width)
     else:
         packed = _codes_and_scales(codes, scales, tensors.get("zeros"), width, on_integers)
     packed |= {
@@ -53,6 +52,24 @@ def pack(weight: Weight, width: int, low_rank_dtype: torch.dtype, on_integers: b
         packed["down"] = pad(tensors["down"].to(low_rank_dtype).flatten(), (0, -k % STEP * rank + -rank % width))
         packed["up"] = _panels(tensors["up"].to(low_rank_dtype), width)
     return {name: packed.get(name, outer.new_empty(0)).detach().contiguous() for name in NAMES}
+
+
+def _grouped(scheme: Grouped, tensors: Tensors, k: int, width: int) -> dict[str, Tensor]:
+    """In the layout that grouped.py describes."""
+
+    def records(matrices: list[Tensor], inputs: int) -> Tensor:
+        laid_out = (_panels(matrix, width).contiguous().view(torch.uint8) for matrix in matrices)
+        return torch.cat([part.view(len(part), k // inputs, -1) for part in laid_out], dim=2)
+
+    def interleaved(prefix: str) -> Tensor:
+        return torch.stack([tensors[prefix + name] for name in scheme.factors], dim=-1).flatten(1)
+
+    planes = [
+        tensors[name].clone(memory_format=torch.contiguous_format).view(torch.int16 if bits == 1 else torch.int32)
+        for name, bits in scheme.planes.items()
+    ]
+    factors = [interleaved("block_"), interleaved("")] if scheme.block else [interleaved("")]
+    return {"codes": records(planes, STEP), "scales": records(factors, scheme.block or scheme.group)}
 
 
 def _codes_and_scales(
