@@ -2,7 +2,9 @@ import functools
 import logging
 import os
 import tempfile
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -38,6 +40,25 @@ def tiny_flux(tmp_path_factory):
     root = tmp_path_factory.mktemp("flux")
     save_tiny_flux(root / "saved")
     return (root / "saved").rename(root / "moved")
+
+
+@pytest.fixture
+def hub(tiny_flux, tmp_path, monkeypatch):
+    """A mock hub that holds acme/flux, and an empty cache."""
+    from huggingface_hub import constants
+    from huggingface_hub.utils import _http
+
+    from support.hub import Hub
+
+    server = Hub()
+    server.repos["acme/flux"] = tiny_flux
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+    settings = {"ENDPOINT": server.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
+    for name, value in (settings | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}).items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))  # back-off
+    yield server
+    server.stop()
 
 
 @pytest.fixture(scope="session")

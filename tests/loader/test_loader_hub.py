@@ -2,14 +2,12 @@
 
 import json
 import shutil
-import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
 from huggingface_hub import constants
-from huggingface_hub.utils import WeakFileLock, _http
+from huggingface_hub.utils import WeakFileLock
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
@@ -30,23 +28,9 @@ from quadtone.workers.preflight import preflight
 from support.adapters import changes, factors, saved
 from support.flux import transformer_inputs
 from support.gguf_files import write_gguf
-from support.hub import Hub
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 CPU = Target("cpu")
-
-
-@pytest.fixture
-def hub(tiny_flux, tmp_path, monkeypatch):
-    server = Hub()
-    server.repos["acme/flux"] = tiny_flux
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-    settings = {"ENDPOINT": server.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
-    for name, value in (settings | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}).items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))  # back-off
-    yield server
-    server.stop()
 
 
 def weights_sent(hub):

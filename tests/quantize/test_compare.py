@@ -18,7 +18,6 @@ from quadtone.cli.flags import RequestFlags
 from quadtone.cli.main import app
 from quadtone.cli.offline import requests_for
 from quadtone.demo import shapes
-from quadtone.loader.files.hub import Source
 from quadtone.quantize.compare import render
 from quadtone.quantize.compare import report as comparing
 from quadtone.quantize.compare.metrics import psnr, ssim, summarize
@@ -140,22 +139,19 @@ def test_bad_input_runs_nothing(tiny_flux, tmp_path, compare, flags, message):
     assert not list(tmp_path.glob("out*"))
 
 
-def test_both_sides_are_made_ready_before_either_runs(tiny_flux, compare, monkeypatch):
-    fetched, free, fetch = [], iter([1 << 40, 1, 1 << 40, 1 << 40]), Source.fetch
+def test_both_sides_are_made_ready_before_either_runs(tiny_flux, hub, compare, monkeypatch):
+    def downloaded():
+        return {name.removeprefix("acme/flux/") for name in hub.downloads if name.endswith(".safetensors")}
 
-    def watched(source, weights=True):
-        fetched.extend([source.path] * weights)
-        return fetch(source, weights)
-
-    monkeypatch.setattr(Source, "fetch", watched)
+    free = iter([1 << 40, 1, 1 << 40, 1 << 40])
     monkeypatch.setattr(memory, "free_memory", lambda _: next(free))
     monkeypatch.delattr(comparing, "render")
-    result = compare(tiny_flux, tiny_flux, *SMALL)
-    assert (result.exit_code, fetched) == (2, [])
+    result = compare("acme/flux", tiny_flux, *SMALL)
+    assert (result.exit_code, downloaded()) == (2, set())
     assert "side B: the weights" in result.output
     assert "--set-b KEY=VALUE" in result.output
-    compare(tiny_flux, tiny_flux, *SMALL)
-    assert fetched.count(str(tiny_flux / "transformer")) == 2
+    compare(tiny_flux, "acme/flux", *SMALL)
+    assert downloaded() == {str(file.relative_to(tiny_flux)) for file in tiny_flux.rglob("*.safetensors")}
 
 
 def test_a_sides_process_ends_with_the_command(monkeypatch):
@@ -174,7 +170,7 @@ def test_an_empty_negative_prompt_is_a_setting():
 
 
 def test_the_demo_gets_its_own_prompts_on_either_side():
-    requests = requests_for(["a-copy", "demo"], None, RequestFlags())
+    requests = requests_for(["a-copy", "demo"], None, None, RequestFlags())
     assert [request.prompt for request in requests] == list(shapes.prompts())
 
 
