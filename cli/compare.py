@@ -35,6 +35,7 @@ def compare(
     Seeds count up from --seed, or from 0.
     """
     from ..api.config import load_config
+    from ..quantize.compare.page import CALIBRATION_PROMPTS
     from ..quantize.compare.report import PAGE, compare_models
 
     if min_psnr is not None and not math.isfinite(min_psnr):
@@ -43,10 +44,12 @@ def compare(
     requests = requests_for([model_a, model_b], prompts, encoding, request_flags)
     chosen = pick_device(load_config(device=device).device)
     with task_bars() as show:
-        report = compare_models(sides, requests, out, chosen, min_psnr, show)
+        report = compare_models(sides, requests, out, chosen, min_psnr, show, built_in_prompts=prompts is None)
 
     psnr, ssim = report["summary"]["psnr"], report["summary"]["ssim"]
     say(f"Mean PSNR {psnr['mean']:.1f} dB (worst {psnr['min']:.1f}), SSIM {ssim['mean']:.4f}")
+    if report["calibration_prompts"]:
+        say(CALIBRATION_PROMPTS)
     say(f"Wrote {out / PAGE}")
     if as_json:
         print(json.dumps(report | {"page": str(out / PAGE)}))

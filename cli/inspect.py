@@ -1,4 +1,6 @@
 import json
+import logging
+from collections import Counter
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -7,7 +9,9 @@ import typer
 from .flags import MODEL_HELP, Json, ModelFlags, RequestFlags, flag
 
 if TYPE_CHECKING:
+    from ..api.config import Config
     from ..loader.planning.plan import Plan
+    from ..workers.preflight import StagePlans
 
 
 def inspect(
@@ -22,6 +26,7 @@ def inspect(
 ) -> None:
     """Check a model from its file headers, and show what each rank would hold. No weights are read or downloaded.
 
+    --verbose names the layers that stay dense and the tensors that are unused.
     With --gpus and --gpu, compare the ways to lay it out on them, for a request of the given size.
     """
     config = model_flags.to_config(model=model)
@@ -51,17 +56,32 @@ def inspect(
             # A VAE's two halves are in two stages. The decoder keeps the plain name.
             plans[f"{name} ({stage})" if name in plans else name] = stage, plan
     plans = dict(reversed(plans.items()))
-    dtype = str(loaded.dtype).removeprefix("torch.")
+    dtype, totals = str(loaded.dtype).removeprefix("torch."), _totals(config, stages)
     if as_json:
         components = {name: _describe(stage, plan) for name, (stage, plan) in plans.items()}
         if "vae (encode)" in components and loaded.components["vae"].unlisted_in:
             components["vae"]["encoder"] = components.pop("vae (encode)")
         heading = {"model": loaded.name, "family": loaded.family.name, "dtype": dtype, "device": str(target)}
-        print(json.dumps(heading | {"components": components}))
+        print(json.dumps(heading | {"components": components, "stages": totals}))
         return
     print(f"{loaded.name} ({loaded.family.name}), in {dtype} on {target}")
+    verbose = logging.getLogger("quadtone").isEnabledFor(logging.DEBUG)
     for name, (stage, plan) in plans.items():
-        print(f"\n{name}: {type(plan.model).__name__}", *_lines(stage, plan), sep="\n  ")
+        print(*_lines(name, stage, plan, verbose), sep="\n  ")
+    print()
+    for stage, total in totals.items():
+        replicas = f"{total['replicas']} replica{'s' * (total['replicas'] > 1)}"
+        sizes = f"{_size(total['rank_bytes'])} per rank, {_size(total['weight_bytes'])} in all"
+        print(f"{stage}: {replicas} of {config.meshes[stage]}, {sizes}")
+
+
+def _totals(config: "Config", stages: "StagePlans") -> dict[str, dict[str, int]]:
+    """Every rank is counted at the size of the first, which holds the most."""
+    totals = {}
+    for name, stage in config.stages.items():
+        ranks, held = stage.replicas * stage.mesh.size, sum(p.report().weight_bytes for p in stages[name].values())
+        totals[name] = {"replicas": stage.replicas, "ranks": ranks, "rank_bytes": held, "weight_bytes": ranks * held}
+    return totals
 
 
 def _degrees(stage: str, plan: "Plan") -> list[int]:
@@ -85,14 +105,23 @@ def _describe(stage: str, plan: "Plan") -> dict[str, Any]:
     }
 
 
-def _lines(stage: str, plan: "Plan") -> list[str]:
+def _lines(name: str, stage: str, plan: "Plan", verbose: bool) -> list[str]:
+    report, degrees = plan.report(), _degrees(stage, plan)
+    unbroken = len(degrees) > 2 and degrees[-1] == len(degrees)
+    works = f"1 to {degrees[-1]}" if unbroken else ", ".join(map(str, degrees))
+    lines = [
+        f"{name}: {type(plan.model).__name__}, dialect: {report.dialect}",
+        f"linear layers: {report.summary()}",
+        f"weights: {_size(report.weight_bytes)} per rank at TP={plan.ranks.size}. TP degrees that work: {works}",
+    ]
+    if verbose:
+        return lines + report.details()
+    for label, reasons in (("layers left dense", report.skipped), ("tensors unused", report.unused)):
+        lines += [f"{label}: {count} ({reason})" for reason, count in Counter(reasons.values()).items()]
+    return lines
+
+
+def _size(count: int) -> str:
     from rich.filesize import decimal
 
-    report = plan.report()
-    return [
-        f"dialect: {report.dialect}",
-        f"linear layers: {report.summary()}",
-        f"weights: {decimal(report.weight_bytes, precision=2)} per rank at TP={plan.ranks.size}",
-        f"TP degrees that work: {', '.join(map(str, _degrees(stage, plan)))}",
-        *report.details(),
-    ]
+    return decimal(count, precision=2)

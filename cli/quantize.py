@@ -28,7 +28,7 @@ def quantize(
 ) -> None:
     """Quantize a pipeline's transformers. Repeat the command to finish a run that was stopped.
 
-    The request options, such as --size and --steps, shape the calibration runs. Their seeds start at 0.
+    Request options, such as --size and --steps, shape the calibration runs. Seeds count up from --seed, or from 0.
     """
     from ..api.config import load_config
     from ..quantize.denoiser import ERRORS, Recipe

@@ -43,14 +43,19 @@ def columns(headings: Iterable[str], own: str = "") -> list[str | None]:
             unknown.append(heading[:60])
         names.append(name)
     if unknown:
-        listed = " ".join(map(_unknown_column, unknown[:UNKNOWN_SHOWN]))
-        raise ValueError(f"{listed} Start a column's name with {OWN} to keep it as your own")
+        listed = ", ".join(map(_unknown_column, unknown[:UNKNOWN_SHOWN]))
+        listed += f" and {len(unknown) - UNKNOWN_SHOWN} more" * (len(unknown) > UNKNOWN_SHOWN)
+        advice = f"Start a column's name with {OWN} to keep it as your own"
+        raise ValueError(f"unknown column{'s' * (len(unknown) > 1)} {listed}. {advice}")
     return names
 
 
 def _unknown_column(heading: str) -> str:
-    nearest = difflib.get_close_matches(heading.lower(), COLUMNS.values(), 1, 0.7)
-    return f"unknown column {heading!r}" + (f"; did you mean '{nearest[0]}'?" if nearest else ".")
+    """Suggests only what it may be a slip for, or a word of."""
+    word = heading.lower()
+    alike = [name for name in _NAMES if name[0] == word[0] and abs(len(name) - len(word)) <= 1]
+    nearest = difflib.get_close_matches(word, alike, 1, 0.8) or [name for name in _NAMES if word in name.split("_")]
+    return repr(heading) + (f" (did you mean '{nearest[0]}'?)" if nearest else "")
 
 
 def parse_size(text: str) -> tuple[int, int]:

@@ -22,6 +22,10 @@ METRICS = {
     "sound_snr": ("Sound SNR", "{:.1f} dB"),
 }
 MEMORY = {"weight_bytes": "Weights", "peak_host_bytes": "Peak host memory", "peak_device_bytes": "Peak GPU memory"}
+CALIBRATION_PROMPTS = (
+    "These are the built-in prompts, on which quadtone quantize calibrates by default. A model that was calibrated on "
+    "them may score worse on others: pass --prompts."
+)
 HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -80,6 +84,8 @@ def page(report: dict[str, Any], shown: Sequence[tuple[dict[str, Any], str]]) ->
     if "lpips" not in report["summary"]:
         notes += " LPIPS needs the lpips package and AlexNet's weights in torch's cache."
     parts.append(f'<p class="note">{escape(notes)}</p>')
+    if report["calibration_prompts"]:
+        parts.append(f"<p>{CALIBRATION_PROMPTS}</p>")
     for pair, markup in shown:
         scores = "".join(f" · {name} {form.format(pair[key])}" for key, (name, form) in METRICS.items() if key in pair)
         parts.append(f"<section><h2>{escape(pair['prompt'])}</h2><p>Seed {pair['seed']}{scores}</p>{markup}</section>")
@@ -98,6 +104,9 @@ def _quality(summary: dict[str, dict[str, float]]) -> str:
 def _costs(*sides: dict[str, Any]) -> str:
     settings = dict.fromkeys(key for side in sides for key in side["settings"])
     rows = [(key, *(_plain(side["settings"].get(key)) for side in sides)) for key in settings]
+    for name in dict.fromkeys(name for side in sides for name in side["quantized"]) or ["transformer"]:
+        parts = (side["quantized"].get(name) for side in sides)
+        rows.append((f"Layers of {name}", *(part["layers"] if part else "dense" for part in parts)))
     if "cache" in settings:
         rows.append(("Steps cached", *(f"{side['cached_steps']:.1f}" for side in sides)))
     rows += [(f"Time to {key}", *(f"{side['seconds'][key]:.3f} s" for side in sides)) for key in sides[0]["seconds"]]

@@ -32,7 +32,7 @@ def render(
     files: Sequence[Path],
     progress: Callable[[int, int], None],
 ) -> dict[str, Any]:
-    """Writes each request's result to its file. Returns the mean times and cached steps, and the peak memory."""
+    """Writes each request's result to its file. Returns the mean times and cached steps, the schemes and the memory."""
     # As text and bytes: the generated message classes cannot be pickled.
     key, messages = (options.model_dump_json(), device), [request.SerializeToString() for request in requests]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _end_with_parent) as pool:
@@ -93,9 +93,12 @@ def _generate(options: str, device: torch.device, message: bytes, file: Path) ->
     return result.timings | {"cached_steps": result.cached_steps}
 
 
-def _footprint(options: str, device: torch.device) -> dict[str, int | None]:
+def _footprint(options: str, device: torch.device) -> dict[str, Any]:
     stages = _pipeline(options, device).stages.values()
+    reports = {name: report for stage in stages for name, report in stage.reports.items()}
+    quantized = {name: report for name, report in reports.items() if len(report.dense) < len(report.layers)}
     return {
+        "quantized": {name: {"dialect": one.dialect, "layers": one.summary()} for name, one in quantized.items()},
         "weight_bytes": sum(stage.describe().weight_bytes for stage in stages),
         "peak_host_bytes": peak_host_bytes(),
         "peak_device_bytes": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None,

@@ -45,6 +45,7 @@ def compare_models(
     device: torch.device,
     min_psnr: float | None = None,
     progress: Progress = lambda *_: None,
+    built_in_prompts: bool = False,
 ) -> dict[str, Any]:
     """Writes the page and the report, and returns the report. Each request has its seed."""
     checked = [_check(label, side, requests, device) for label, side in zip("ab", sides, strict=True)]
@@ -60,6 +61,9 @@ def compare_models(
         for label, side, model, own, paths in zip("ab", sides, models, runs, files, strict=True):
             cost = render(side.options, own, device, paths, partial(progress, f"Running {label.upper()}"))
             report[label] = {"settings": model.provenance | given_options(side.request), **cost}
+        # Only this dialect is calibrated by `quadtone quantize`, which has the same built-in prompts.
+        dialects = {part["dialect"] for label in "ab" for part in report[label]["quantized"].values()}
+        report["calibration_prompts"] = built_in_prompts and "svdquant" in dialects
         if min(min(run.width, run.height) for run in runs[0]) >= LPIPS_SMALLEST and (lpips := load_lpips(device)):
             metrics["lpips"] = lpips
 

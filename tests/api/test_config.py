@@ -55,6 +55,12 @@ def test_harmless_differences_are_forgiven(load, form):
             assert load(FORMS[form].replace("\n", newline).encode(encoding)) == EXPECTED, (encoding, newline)
 
 
+def test_one_stray_byte_is_announced_and_the_encoding_can_be_named(load, caplog):
+    load("model: café\n".encode() + "# thé\n".encode("cp1252"))
+    assert "c.yaml is read as cp1252. If that is wrong, pass --encoding" in caplog.text
+    assert load("model: кот".encode("cp1251"), encoding="cp1251").model == "кот"
+
+
 def test_values_are_not_guessed_at(load):
     config = load("revision: 1.10\nport: 0700\nignore: [on, 12]\nactivations: 8\nwarm_up: no\ntoken_file: ~/token")
     assert (config.revision, config.port, config.ignore) == ("1.10", 700, ("on", "12"))

@@ -90,6 +90,13 @@ def test_help_groups_the_flags_and_cuts_nothing_off():
     assert "..." not in CliRunner().invoke(app, ["--help"]).stdout.partition("Commands:")[2]
 
 
+@pytest.mark.parametrize("command", ["quantize", "compare"])
+def test_the_help_for_seed_agrees_with_the_commands_that_count_from_zero(command):
+    text = " ".join(CliRunner().invoke(app, [command, "--help"]).stdout.split())
+    assert "Seeds count up from --seed, or from 0" in text
+    assert "in quantize and compare, 0" in text
+
+
 def test_an_escape_in_the_users_text_does_not_reach_the_terminal():
     assert r"a\x1b[2Jb" in error_of("generate", "a", "-o", "a\x1b[2Jb.gif")
 

@@ -49,11 +49,27 @@ def fp8_transformer(tiny_flux, tmp_path):
 
 
 def test_it_prints_the_dialect_what_stays_dense_the_back_end_the_size_and_the_degrees(tiny_flux):
-    result = run(tiny_flux, "--tp", 2, "--quantization", "fp8", "--backend", "reference")
+    result = run(tiny_flux, "--tp", 2, "--quantization", "fp8", "--backend", "reference", "--verbose")
     assert result.exit_code == 0
-    section = result.stdout.partition("transformer: FluxTransformer2DModel")[2].partition("\n\n")[0]
+    section = result.stdout.partition("transformer: FluxTransformer2DModel")[2].partition("\nvae")[0]
     for text in ("dialect: dense", "fp8 W8A8 on reference", "MB per rank at TP=2", "work: 1, 2, 4\n", "x_embedder"):
         assert text in section
+
+
+def test_it_fits_on_a_screen_and_keeps_the_names_for_verbose():
+    lines = run("demo").stdout.splitlines()
+    assert len(lines) <= 24
+    assert max(map(len, lines)) <= 80
+    assert sum("tensors unused" in line for line in lines) == 2
+    assert "decoder.conv_in.weight" in run("demo", "-v").stdout
+
+
+def test_every_replica_and_rank_is_counted(tiny_flux):
+    flags = tiny_flux, "--replicas", 3, "--tp", 2
+    found = json.loads(run(*flags, "--json").stdout)
+    assert found["stages"]["denoise"]["weight_bytes"] == 6 * found["components"]["transformer"]["weight_bytes"]
+    assert [stage["ranks"] for stage in found["stages"].values()] == [1, 6, 1]
+    assert "denoise: 3 replicas of TP 2, " in run(*flags).stdout
 
 
 def held(group, source):

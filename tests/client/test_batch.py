@@ -314,8 +314,8 @@ def test_a_server_that_goes_away_ends_the_batch_and_fails_no_row(tmp_path, monke
     assert {record["status"] for record in folder.records()} == {"done"}
 
 
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
-def test_a_stopped_batch_resumes(tmp_path, stop, status):
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_a_stopped_batch_resumes(tmp_path, capfd, stop, status):
     release = threading.Event()
 
     class Stage(fake_stage.FakeStage):
@@ -328,13 +328,16 @@ def test_a_stopped_batch_resumes(tmp_path, stop, status):
         folder = Folder(tmp_path, service)
         folder.write(*"abcdefgh")
         manifest = folder.out / "manifest.jsonl"
-        main = "from quadtone.cli.main import main; main()"
+        # A shell's background job, as a test run may be, starts with Ctrl-C ignored.
+        main = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        main += "from quadtone.cli.main import main; main()"
         with subprocess.Popen([sys.executable, "-c", main, *folder.arguments()]) as process:
             try:
                 until(lambda: manifest.exists() and manifest.read_text().count('"done"') == 3)
             finally:
                 process.send_signal(stop)
         assert process.returncode == status
+        assert ("Stopped. The finished rows are in" in capfd.readouterr().err) == (stop != signal.SIGKILL)
         until(service.server.service.idle.is_set)
         release.set()
         first = folder.pictures()

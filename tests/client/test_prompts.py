@@ -137,7 +137,7 @@ def test_the_largest_seed_keeps_every_digit(read):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("p.csv", "title\nprompt,stpes\na,4\n", "line 2: unknown column 'stpes'; did you mean 'steps'?"),
+        ("p.csv", "title\nprompt,stpes\na,4\n", "line 2: unknown column 'stpes' (did you mean 'steps'?)"),
         ("p.csv", "prompt,seed,Seed\na,1,2\n", "line 1: seed is given twice"),
         ("p.csv", "a cat,1\na dog,2\n", "line 1: no header with a 'prompt' column"),
         ("p.csv", "prompt,guidance\na,3,5\n", "line 2: '5' is in a column with no name"),
@@ -150,7 +150,9 @@ def test_the_largest_seed_keeps_every_digit(read):
         ("p.csv", "prompt,guidance\na,1e999\n", "line 2: guidance '1e999' is not a number"),
         ("p.csv", "prompt,seed\na,-1\n", "line 2: seed '-1' is not a whole number from 0 up"),
         ("p.csv", f"prompt,seed\na,{2**63}\n", "line 2: seed cannot be"),
-        ("p.csv", "prompt,SKU,stpes\na,1,2\n", "unknown column 'SKU'. unknown column 'stpes'; did you mean 'steps'?"),
+        ("p.csv", "prompt,SKU,stpes\na,1,2\n", "unknown columns 'SKU', 'stpes' (did you mean 'steps'?). Start"),
+        ("p.csv", "prompt,name,country,weight,stage,site\na\n", "'name', 'country', 'weight', 'stage', 'site'. Start"),
+        ("p.csv", "prompt,hieght,negative,promt\na\n", "'height'?), 'negative' (did you mean 'negative_prompt'?), "),
         pytest.param("p.csv", f"prompt,guidance\na,{'1' * 100_000}x\n", "is not a number", id="long number"),
         pytest.param("p.jsonl", f'{{"prompt": "a", "#x": {"[" * 17}{"]" * 17}}}', "nested deeper", id="deep"),
         pytest.param("p.jsonl", f'{{"prompt": {"[" * 100_000}', "line 1: it is not JSON", id="very deep"),

@@ -1,18 +1,22 @@
 """Ulysses attention on its own, against torch's attention over the whole sequence."""
 
 import os
+from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.functional import scaled_dot_product_attention
 
+from quadtone.api.mesh import Mesh
 from quadtone.kernels.attention.fp8 import attention as fp8_attention
 from quadtone.kernels.synthetic import relative_error
 from quadtone.loader.architectures import architecture_of
 from quadtone.loader.architectures.tokens import SequencePlan
 from quadtone.loader.errors import CheckpointError
 from quadtone.loader.shard import Ranks
+from quadtone.workers.parallel import mesh
 from quadtone.workers.parallel.group import show_peer_gpus
 from quadtone.workers.parallel.sequence import divide_sequence
 from quadtone.workers.parallel.ulysses import CURRENT, TokenShares, UlyssesAttention
@@ -131,3 +135,16 @@ def test_a_rank_sees_its_groups_gpus_on_its_own_node(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4")
     assert show_peer_gpus(store, 2, 4, "a") == torch.device("cuda:1")
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "6,4,1"
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [(RuntimeError("Cuda failure 217"), "Cuda failure 217"), (None, "it gave wrong values")]
+)
+def test_a_group_of_gpus_is_given_its_device_and_tries_a_collective_at_once(monkeypatch, fault, cause):
+    gpu, fake = torch.device("cuda:1"), mock.Mock(ProcessGroup=dist.ProcessGroup)
+    fake.get_rank.return_value, fake.get_world_size.return_value, fake.all_reduce.side_effect = 1, 2, fault
+    monkeypatch.setattr(mesh, "dist", fake)
+    monkeypatch.setattr(mesh, "torch", mock.Mock(**{"empty.return_value": torch.zeros(2)}))
+    with pytest.raises(RuntimeError, match=f"trial exchange between 2 ranks failed.*NCCL_P2P_DISABLE=1.*{cause}"):
+        mesh.MeshGroups.create(Mesh(tp=2), gpu, limit := timedelta(seconds=1))
+    fake.new_group.assert_called_once_with([0, 1], limit, "cpu:gloo,cuda:nccl", device_id=gpu)
