@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from ..api.files import UNFINISHED, locked
+from ..api.files import UNFINISHED, locked, named_if_full
 
 
 def check_free(output: Path) -> None:
@@ -32,7 +32,8 @@ def staged(output: Path) -> Iterator[Path]:
         for leftover in partial.glob(UNFINISHED):
             leftover.unlink()
         try:
-            yield partial
+            with named_if_full(partial):
+                yield partial
         finally:
             if not any(partial.iterdir()):
                 partial.rmdir()

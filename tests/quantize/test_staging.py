@@ -4,6 +4,7 @@ import errno
 from unittest import mock
 
 import pytest
+from safetensors import SafetensorError
 
 from quadtone.api.files import whole_file
 from quadtone.quantize.staging import staged
@@ -20,7 +21,12 @@ def test_a_file_system_without_locks_will_do(tmp_path, number):
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["a", "out"]
 
 
-def test_a_full_disk_names_the_file_and_leaves_none_of_it(tmp_path):
-    with pytest.raises(OSError, match=r"No space left.*a\.png"), whole_file(tmp_path / "a.png"):
-        raise OSError(errno.ENOSPC, "No space left on device")
+FULL = OSError(errno.ENOSPC, "No space left on device"), SafetensorError(f"I/O error: (os error {errno.ENOSPC})")
+
+
+@pytest.mark.parametrize("writing", [whole_file, staged])
+@pytest.mark.parametrize("error", FULL)
+def test_a_full_disk_names_the_path_and_leaves_nothing(tmp_path, writing, error):
+    with pytest.raises(OSError, match=r"No space left.*result"), writing(tmp_path / "result"):
+        raise error
     assert not list(tmp_path.iterdir())
