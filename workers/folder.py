@@ -11,7 +11,7 @@ import torch
 from ..api.model_options import ModelOptions
 from ..loader.dialects.all_in_one import holds_several
 from ..loader.errors import CheckpointError
-from ..loader.files.checkpoint import WEIGHTS, Checkpoint, read_json
+from ..loader.files.checkpoint import WEIGHTS, Checkpoint, check_size, read_json
 from ..loader.files.hub import Pins, Source
 from ..loader.files.lazy import Lazy
 from ..loader.files.wrapped import open_unwrapped
@@ -22,6 +22,7 @@ DEMO = Path(__file__).parent.parent / "demo" / "model"
 BUNDLED: dict[str, dict[str, str]] = {"demo": {"transformer": "transformer_svdquant"}, "demo-dense": {}}
 INDEXES = ("model_index.json", "modular_model_index.json")
 VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model")
+HELPER_FILES = ("*.json", "*.txt", "*.model", "*.jinja")  # the libraries read these whole
 
 
 class PipelineFolder:
@@ -68,6 +69,8 @@ class PipelineFolder:
         if name not in self._helpers:
             folder = self.source(name).fetch(weights=False)
             cls = self._class(name)
+            for file in (file for pattern in HELPER_FILES for file in folder.glob(pattern)):
+                check_size(file)
             for file in folder.glob("*config.json"):
                 _check_numbers(file, cls)
             try:

@@ -12,10 +12,13 @@ from torch import Tensor
 from ..errors import CheckpointError
 from ..files.checkpoint import Checkpoint, parse_json
 from ..files.lazy import Index, Lazy
+from ..files.limits import LONGEST_NAME, MOST_NAMES, check_limit
 from ..names import join
 from ..stored import StoredLinear, StoredModel
 
 T = TypeVar("T")
+
+LARGEST_MARKER = 1 << 16  # bytes of JSON in a tensor. Each layer may have one
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ def quantization_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def section(config: dict[str, Any], key: str) -> dict[str, Any]:
     if not isinstance(value := config.get(key) or {}, dict):
-        raise CheckpointError(f"the checkpoint's config has {key}={value!r}; expected a JSON object")
+        raise CheckpointError(f"the checkpoint's config has {key}={value!r:.80}; expected a JSON object")
     return value
 
 
@@ -48,7 +51,9 @@ def names_in(config: dict[str, Any], *keys: str) -> list[str]:
     for key in keys:
         value = config.get(key) or []
         if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
-            raise CheckpointError(f"quantization_config has {key}={value!r}; expected a list of names")
+            raise CheckpointError(f"quantization_config has {key}={value!r:.80}; expected a list of names")
+        check_limit(f"quantization_config's {key}", len(value), MOST_NAMES, "names")
+        check_limit(f"a name in {key}", max(map(len, value), default=0), LONGEST_NAME, "characters")
         names += value
     return names
 
@@ -57,8 +62,9 @@ def setting(config: dict[str, Any], key: str, *allowed: Any) -> Any:
     """The value of a setting that must be one of `allowed`. The first is the default."""
     value = allowed[0] if config.get(key) is None else config[key]
     if value not in allowed:
-        raise CheckpointError(f"quantization_config has {key}={value!r}; supported: {', '.join(map(repr, allowed))}")
-    return value
+        supported = ", ".join(map(repr, allowed))
+        raise CheckpointError(f"quantization_config has {key}={value!r:.80}; supported: {supported}")
+    return allowed[allowed.index(value)]  # 16.0 equals 16, but is no size
 
 
 def outer_scale(outputs: int, *factors: Lazy) -> Lazy:
@@ -93,6 +99,7 @@ def read_each(read: Callable[[Lazy], T], tensors: Mapping[str, Lazy]) -> dict[st
 
 def json_in(tensor: Lazy) -> dict[str, Any]:
     tensor.expect(tensor.shape[:1] or (1,), (torch.uint8,))
+    check_limit(tensor.key, tensor.shape[0], LARGEST_MARKER, "bytes of JSON")
     return parse_json(tensor.whole().numpy().tobytes(), tensor.key)
 
 

@@ -1,7 +1,7 @@
 """bitsandbytes: NF4 and FP4, which index a table of 16 values, and LLM.int8. All run weight-only."""
 
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from ...kernels.schemes.base import FULL
 from ..errors import CheckpointError
 from ..files.checkpoint import Checkpoint
 from ..files.lazy import Lazy
+from ..files.limits import LARGEST_BLOCK, check_limit
 from ..names import join
 from ..stored import StoredLinear, StoredModel
 from .base import Dialect, json_in, quantization_config, read_each
@@ -64,9 +65,12 @@ def _four_bit(contents: StoredModel, key: str, state: dict[str, Any], levels: tu
     """The blocks run through the flattened matrix, so one may end in the next row. Its scale is then repeated."""
     match state:
         case {"shape": [int(n), int(k)], "blocksize": int(block)} if min(n, k, block) > 0:
+            check_limit(key, block, LARGEST_BLOCK, "weights in a block")
             group = math.gcd(k, block, GROUPS[-1])
         case _:
-            raise CheckpointError(f"the quant_state of {key} does not give a matrix's shape and a blocksize: {state}")
+            raise CheckpointError(
+                f"the quant_state of {key} does not give a matrix's shape and a blocksize: {state!r:.200}"
+            )
     if group not in GROUPS:
         raise CheckpointError(f"{key} has {k} inputs in blocks of {block}; both must be multiples of {GROUPS[0]}")
     stored, count = contents.take(key), n * k // group
@@ -87,8 +91,10 @@ def _absmax(contents: StoredModel, key: str, state: dict[str, Any], count: int) 
     if "nested_offset" not in state:
         return stored.expect((count,))
     block, offset = state.get("nested_blocksize"), state["nested_offset"]
-    if not isinstance(block, int) or block <= 0 or not isinstance(offset, int | float):
-        raise CheckpointError(f"the quant_state of {key} has nested_blocksize={block!r} and nested_offset={offset!r}")
+    if type(block) is not int or not 0 < block <= LARGEST_BLOCK or not _is_float(offset):
+        raise CheckpointError(
+            f"the quant_state of {key} has nested_blocksize={block!r:.40} and nested_offset={offset!r:.40}"
+        )
     table = contents.take(join(key, "nested_quant_map")).expect((256,))
     scales = contents.take(join(key, "nested_absmax")).expect((-(-count // block),))
 
@@ -96,9 +102,13 @@ def _absmax(contents: StoredModel, key: str, state: dict[str, Any], count: int) 
         for factor in (table, scales):
             if not factor.whole().isfinite().all():
                 raise CheckpointError(f"{factor.key} holds NaN or infinity")
-        return table.whole().float()[codes.int()] * spread(scales.whole().float(), block, count) + offset
+        return table.whole().float()[codes.int()] * spread(scales.whole().float(), block, count) + float(offset)
 
     return stored.expect((count,), (torch.uint8,)).derive((count,), torch.float32, expand)
+
+
+def _is_float(value: Any) -> TypeGuard[float]:
+    return isinstance(value, int | float) and abs(value) <= torch.finfo(torch.float32).max
 
 
 DIALECT = Dialect("bitsandbytes", _detect, _read)

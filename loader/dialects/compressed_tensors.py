@@ -8,7 +8,9 @@ from ...kernels.numbers import E4M3
 from ...kernels.schemes.base import FULL
 from ..errors import CheckpointError
 from ..files.checkpoint import Checkpoint
+from ..files.limits import MOST_NAMES, check_limit
 from ..names import join
+from ..patterns import Patterns
 from ..stored import StoredLinear, StoredModel
 from .base import Dialect, drop_input_scales, names_in, quantization_config, reciprocal, section, setting
 from .fp8 import block_size, fp8_layer
@@ -29,9 +31,11 @@ def _read(checkpoint: Checkpoint, contents: StoredModel) -> None:
     setting(config, "transform_config", {})
     setting(section(config, "sparsity_config"), "format", "dense")
     table = section(config, "config_groups")
-    groups = [section(table, key) for key in table]
+    groups = [(group, names_in(group, "targets")) for group in (section(table, key) for key in table)]
+    check_limit("config_groups", sum(max(1, len(targets)) for _, targets in groups), MOST_NAMES, "targets")
+    patterns = Patterns("quantization_config")
     for name in sorted({*contents.quantized(E4M3, "weight_scale", "weight_packed"), *contents.quantized(torch.int8)}):
-        group = _group_of(name, groups)
+        group = _group_of(name, groups, patterns)
         weights, inputs = section(group, "weights"), section(group, "input_activations")
         bits = setting(weights, "num_bits", 8, 4)
         setting(group, "output_activations", None)
@@ -46,10 +50,10 @@ def _read(checkpoint: Checkpoint, contents: StoredModel) -> None:
     cross_check(contents, names_in(config, "ignore"), anywhere=False)
 
 
-def _group_of(name: str, groups: list[dict[str, Any]]) -> dict[str, Any]:
+def _group_of(name: str, groups: list[tuple[dict[str, Any], list[str]]], patterns: Patterns) -> dict[str, Any]:
     """A group that names the layer wins over one that names its class."""
-    named = [group for group in groups if any(names_layer(target, name) for target in names_in(group, "targets"))]
-    if found := named or [group for group in groups if "Linear" in names_in(group, "targets")]:
+    named = [group for group, targets in groups if any(names_layer(target, name, patterns) for target in targets)]
+    if found := named or [group for group, targets in groups if "Linear" in targets]:
         return found[0]
     raise CheckpointError(f"{name} is stored quantized, but no entry of config_groups has it among its targets")
 

@@ -1,5 +1,6 @@
 """Formats that are not read, by the tensors that give each away, so that a refusal can name it."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
@@ -38,9 +39,10 @@ PAIRS = (
 
 def by_name(tensors: Mapping[str, Lazy]) -> tuple[str, str] | None:
     """A key that no supported dialect has, and its format. A dense module may call a tensor anything."""
+    packed = sorted(key for key, tensor in tensors.items() if tensor.dtype not in FLOATS)
     for key, name in ((key, name) for key in tensors for end, name in ENDINGS.items() if key.endswith(end)):
-        module = key.rpartition(".")[0]
-        if any(other.startswith(f"{module}.") and tensor.dtype not in FLOATS for other, tensor in tensors.items()):
+        module = key.rpartition(".")[0] + "."
+        if (at := bisect_left(packed, module)) < len(packed) and packed[at].startswith(module):
             return key, name
     return None
 

@@ -12,6 +12,7 @@ from ...kernels.schemes.base import Weight
 from ..errors import CheckpointError
 from ..files.checkpoint import Checkpoint
 from ..files.lazy import FLOATS, Lazy
+from ..files.limits import LARGEST_BLOCK, check_limit
 from ..stored import StoredLinear, StoredModel, join
 from .base import Dialect, drop_input_scales, names_in, quantization_config, setting
 from .ignored import cross_check
@@ -98,8 +99,9 @@ def block_size(config: dict[str, Any], key: str) -> tuple[int, int] | None:
         case None:
             return None
         case [int(height), int(width)] if height > 0 and width > 0:
-            return height, width
-    raise CheckpointError(f"quantization_config has {key}={config[key]!r}; expected two sizes, such as [128, 128]")
+            check_limit(f"quantization_config's {key}", max(height, width), LARGEST_BLOCK, "weights along one side")
+            return int(height), int(width)
+    raise CheckpointError(f"quantization_config has {key}={config[key]!r:.80}; expected two sizes, such as [128, 128]")
 
 
 def write_config(dense: Iterable[str]) -> dict[str, Any]:

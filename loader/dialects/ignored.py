@@ -1,22 +1,19 @@
 """A checkpoint's own list of the layers that it left dense. The tensors decide; the list is only a cross-check."""
 
-import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from ..errors import CheckpointError
 from ..names import matches
+from ..patterns import Patterns
 from ..stored import StoredModel
 
 
-def names_layer(entry: str, name: str) -> bool:
+def names_layer(entry: str, name: str, patterns: Patterns) -> bool:
     """The entry is the layer's whole name or its parent's, a glob of either, or `re:` and a regular expression."""
     if not entry.startswith("re:"):
         return fnmatchcase(name, entry) or fnmatchcase(name, f"{entry}.*")
-    try:
-        return re.match(entry.removeprefix("re:"), name) is not None
-    except re.error as error:
-        raise CheckpointError(f"quantization_config has the invalid pattern '{entry}': {error}") from error
+    return patterns.match(entry.removeprefix("re:"), name)
 
 
 def cross_check(contents: StoredModel, entries: Iterable[str], anywhere: bool = True) -> None:
@@ -26,8 +23,9 @@ def cross_check(contents: StoredModel, entries: Iterable[str], anywhere: bool = 
     dense layer explains the entry: FLUX's `proj_out` is its last layer, and also part of every single block.
     """
     dense = {key.rpartition(".")[0] for key in contents.tensors} - contents.linears.keys()
+    patterns = Patterns("quantization_config")
     for entry in entries:
-        found = [name for name in contents.linears if names_layer(entry, name)]
+        found = [name for name in contents.linears if names_layer(entry, name, patterns)]
         if anywhere and not found and not any(matches(entry, name) for name in dense):
             found = [name for name in contents.linears if matches(entry, name)]
         if found:

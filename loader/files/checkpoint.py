@@ -1,6 +1,7 @@
 """Finds a checkpoint's files and gathers their headers. It gives the bytes no meaning."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -8,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CheckpointError, listing
-from .gguf import read_gguf
+from .gguf import BLOCKS, read_gguf
 from .header import File, LocalFile, read_header
 from .lazy import Lazy
+from .limits import DEEPEST_JSON, LARGEST_JSON, MOST_JSON_VALUES, MOST_TENSORS, check_limit
 
 GGUF = ".gguf"
 WEIGHTS = (".safetensors", GGUF)  # how the names of files of weights end
-LARGEST_JSON, DEEPEST_JSON = 64 << 20, 32
 # A second copy of the same weights, such as model.fp16.safetensors.
 VARIANT = re.compile(r"\.(fp16|fp32|bf16|non_ema|ema)[.-]")
 
@@ -43,6 +44,8 @@ def open_checkpoint(path: Path, remote: Mapping[Path, File] | None = None) -> Ch
     remote = remote or {}
     if not path.exists() and path not in remote:
         raise CheckpointError(f"{path} does not exist")
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise CheckpointError(f"{path} is a pipe or a device, not a file")
     paths, indexed = weight_files(path, remote) if path.is_dir() else ([path], set())
     tensors: dict[str, Lazy] = {}
     metadata: dict[str, str] = {}
@@ -51,7 +54,10 @@ def open_checkpoint(path: Path, remote: Mapping[Path, File] | None = None) -> Ch
         found, notes = (read_gguf if file.suffix == GGUF else read_header)(remote.get(file) or LocalFile(file))
         if twice := found.keys() & tensors.keys():
             raise CheckpointError(f"{file} repeats tensors that another file holds: {listing(twice)}")
+        if file.suffix != GGUF:
+            notes.pop(BLOCKS, None)  # it would pass the file off as GGUF
         tensors |= found
+        check_limit(path, len(tensors), MOST_TENSORS, "tensors")
         metadata |= notes
         files[file.name] = list(found)
     if absent := indexed - tensors.keys():
@@ -63,10 +69,17 @@ def open_checkpoint(path: Path, remote: Mapping[Path, File] | None = None) -> Ch
     return Checkpoint(path, config, metadata, tensors, files, folder)
 
 
+def check_size(path: Path) -> None:
+    """Of a config or a vocabulary, which is read whole."""
+    if not path.is_file():  # a pipe or a device has no size, and may have no end
+        raise CheckpointError(f"{path} is not a file" if path.exists() else f"cannot read {path}: it does not exist")
+    if path.stat().st_size > LARGEST_JSON:
+        raise CheckpointError(f"{path} is larger than the limit of {LARGEST_JSON >> 20} MiB")
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > LARGEST_JSON:
-            raise CheckpointError(f"{path} is larger than the limit of {LARGEST_JSON >> 20} MiB")
+        check_size(path)
         return parse_json(path.read_bytes(), str(path))
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error}") from error
@@ -74,6 +87,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def parse_json(text: str | bytes, origin: str) -> dict[str, Any]:
     too_deep = CheckpointError(f"{origin} is nested deeper than the limit of {DEEPEST_JSON}")
+    # Each value takes many times its length in memory, so they are counted first, by what stands before each.
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    check_limit(origin, sum(map(data.count, b",[{")), MOST_JSON_VALUES, "values")
     try:
         value = json.loads(text)
     except ValueError as error:
@@ -120,11 +136,12 @@ def weight_files(folder: Path, remote: Collection[Path] = ()) -> tuple[list[Path
             raise CheckpointError(f"{folder / index} has no weight_map")
         if weight_map:  # model.safetensors beside its own index is a second copy, unless the index names it
             names.discard(index.replace(".safetensors.index", "").removesuffix(".json") + ".safetensors")
+        check_limit(folder / index, len(weight_map), MOST_TENSORS, "tensors")
         for name in set(map(str, weight_map.values())):
             if Path(name).is_absolute() or ".." in Path(name).parts:
                 raise CheckpointError(f"{folder / index} names {name}, which is outside its folder")
-            if not (folder / name).is_file() and folder / name not in remote:
-                raise CheckpointError(f"{folder / index} names {name}, which does not exist")
+            if not os.path.isfile(folder / name) and folder / name not in remote:  # Path's raises on a long name
+                raise CheckpointError(f"{folder / index} names {name:.200}, which does not exist")
             names.add(str(Path(name)))
         indexed |= weight_map.keys()
     if not names:

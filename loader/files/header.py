@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..errors import CheckpointError
 from .lazy import Index, Lazy
+from .limits import LARGEST_HEADER, MOST_TENSORS, check_limit, check_tensor
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -34,7 +35,6 @@ DTYPES = {
     "F32": torch.float32,
     "F64": torch.float64,
 }
-LARGEST_HEADER = 100_000_000  # the format's own limit
 # How other kinds of file begin, to say what a refused file really is.
 IMPOSTORS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the weights; run `git lfs pull`",
@@ -83,12 +83,16 @@ def read_header(file: File) -> tuple[dict[str, Lazy], dict[str, str]]:
     The bytes are read here: the library reads only local files, and either keeps every page that it has touched
     resident or reads a whole tensor for each slice.
     """
+    header = _header(file)
     try:
-        with on_disk(file, partial(_header, file)) as path, safe_open(path, "pt", backend="pread") as opened:
-            metadata, entries = opened.metadata() or {}, {key: opened.get_slice(key) for key in opened.offset_keys()}
+        with on_disk(file, lambda: header) as path, safe_open(path, "pt", backend="pread") as opened:
+            check_limit(file, len(keys := opened.offset_keys()), MOST_TENSORS, "tensors")
+            metadata, entries = opened.metadata() or {}, {key: opened.get_slice(key) for key in keys}
             layout = {key: (tuple(one.get_shape()), _dtype(key, one.get_dtype())) for key, one in entries.items()}
     except (SafetensorError, FileNotFoundError) as error:  # the library says "not found" of any file it cannot open
         raise CheckpointError(f"{file} {why_refused(file, error, 'safetensors')}") from error
+    for key, (shape, _) in layout.items():
+        check_tensor(file, key, shape)
     # The library has checked that the tensors follow each other without a gap, up to the end of the file.
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in layout.values()]
     starts = accumulate(sizes, initial=file.size - sum(sizes))
@@ -114,7 +118,12 @@ def on_disk(file: File, header: Callable[[], bytes]) -> Iterator[Path]:
 def _header(file: File) -> bytes:
     length = bytes(file.read(0, 8)) if file.size > 8 else b""
     end = 8 + int.from_bytes(length, "little")
-    return length + (file.read(8, end) if 8 < end <= min(file.size, LARGEST_HEADER) else b"")
+    if not 8 < end <= file.size:
+        return length
+    if end - 8 > LARGEST_HEADER:  # other kinds of file start with what looks like any length
+        fault = ValueError(f"it declares a header of {end - 8:,} bytes; the limit is {LARGEST_HEADER:,}")
+        raise CheckpointError(f"{file} {why_refused(file, fault, 'safetensors')}")
+    return length + file.read(8, end)
 
 
 def _dtype(key: str, name: str) -> torch.dtype:

@@ -13,6 +13,7 @@ from ..errors import CheckpointError, listing
 from ..files.checkpoint import Checkpoint
 from ..files.hub import Source
 from ..files.lazy import FLOATS, Lazy
+from ..files.limits import check_limit
 from .changes import Change, Difference, Hadamard, Kronecker, LowRank, Magnitude
 from .keys import Module, parse_key
 from .settings import Settings
@@ -22,6 +23,7 @@ Parts = dict[str, Lazy]  # one module's tensors, by role
 # The roles of tensors that are added as they are, or take another's place, and the leaves that they may be for.
 DIFFERENCES = {"diff": ("weight", ""), "diff_b": ("bias",), "diff_m": ("modulation",)}
 REPLACEMENTS = {"set_weight": ("weight", ""), "weight": ("weight",), "bias": ("bias",), "scale": ("scale",)}
+LARGEST_RANK = 4096
 PLAIN_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -107,6 +109,7 @@ def _pair(key: str, parts: Parts, up_role: str, down_role: str) -> LowRank:
     up, down = parts.pop(up_role), parts.pop(down_role)
     if len(down.shape) < 2:
         raise CheckpointError(f"{down.key} has shape {down.shape}; expected a matrix")
+    check_limit(down.key, down.shape[0], LARGEST_RANK, "rows, which is the adapter's rank")
     # A convolution's `up` has a kernel of size 1.
     return LowRank(up.expect((up.shape[0], down.shape[0], *[1] * (len(up.shape) - 2))), down)
 

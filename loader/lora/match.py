@@ -20,6 +20,7 @@ from .changes import Change
 
 MOST_LOST = 8  # keys that match nothing, after which no more names are searched for
 MOST_UNDERSCORES = 12  # in a flattened name, that may each be a dot
+MOST_GUESSES = 10_000  # at such names, for one adapter. Names that differ only in their numbers share a search
 NUMBER = re.compile(r"\d+")
 
 
@@ -83,6 +84,7 @@ class _Names:
         self.flattened = {name.replace(".", "_"): name for key in self.keys for name in (key, key.rpartition(".")[0])}
         self.alias = renamer(plan.architecture.adapter_names)
         self.found: dict[str, str] = {}  # the dotted form of each flattened name, both with # for their numbers
+        self.guesses = iter(range(MOST_GUESSES))
 
     def find(self, change: Change) -> dict[str, Lazy] | str | None:
         """The model's tensors that a change is for, with their positions in it. Or why it is unused, or nothing."""
@@ -139,7 +141,7 @@ class _Names:
         yield from (self.flattened[key] for key in (flat, f"model_{flat}", f"{flat}_0") if key in self.flattened)
         first, *rest = re.sub(r"(?<=_)(\d+)_", r"\1.", name).split("_")
         if "." not in name and len(rest) <= MOST_UNDERSCORES:
-            for marks in product("._", repeat=len(rest)):
+            for marks, _ in zip(product("._", repeat=len(rest)), self.guesses, strict=False):
                 yield first + "".join(mark + word for mark, word in zip(marks, rest, strict=True))
 
     def _adopt(self, change: Change, module: str, leaf: str) -> dict[str, Lazy]:

@@ -2,11 +2,13 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from ..errors import CheckpointError, listing
 from ..files.checkpoint import Checkpoint, read_json
+from ..files.limits import MOST_NAMES, check_limit
+from ..patterns import Patterns
 from .keys import Module
 
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -18,6 +20,36 @@ HARMLESS_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
 VARIANT = re.compile(r"use_\w+|\w+_config|alora_invocation_tokens|layer_replication|target_parameters")
 HONOURED = ("use_rslora", "use_dora", "use_effective_conv2d")
 TRAINING_ONLY = ("eva_config", "megatron_config", "runtime_config", "velora_config")
+PLAIN_NAME = re.compile(r"[\w.]+")
+
+
+class ByName:
+    """One of PEFT's tables, from the ends of modules' names to values. The first entry that fits wins.
+
+    A table may have an entry for each layer, so plain names are looked up and only the rest are tried as patterns.
+    """
+
+    def __init__(self, table: dict[str, Any], patterns: Patterns) -> None:
+        check_limit("its alpha_pattern or rank_pattern", len(table), MOST_NAMES, "entries")
+        entries = [(end, value) for end, value in table.items() if value is not None]
+        self._values, self._patterns = [value for _, value in entries], patterns
+        self._plain: dict[str, int] = {}
+        self._others: dict[str, int] = {}
+        for place, (end, _) in enumerate(entries):
+            if PLAIN_NAME.fullmatch(end):  # to PEFT a dot is any character, and kohya's names have underscores there
+                self._plain.setdefault(end.replace(".", "_"), place)
+            else:
+                self._others[end] = place
+
+    def get(self, name: str) -> Any:
+        parts, nowhere = name.split("."), len(self._values)
+        first = min(self._plain.get("_".join(parts[start:]), nowhere) for start in range(len(parts)))
+        for end, place in self._others.items():
+            if place > first:
+                break
+            if self._patterns.match(end, name, r"(.*\.)?({})$"):
+                return self._values[place]
+        return self._values[first] if first < nowhere else None
 
 
 @dataclass(frozen=True)
@@ -25,6 +57,8 @@ class Settings:
     """PEFT's config. diffusers stores it in the header, with the component's name before each key."""
 
     config: dict[str, Any]
+    _patterns: Patterns = field(default_factory=lambda: Patterns("its config"))
+    _tables: dict[tuple[str, str], ByName] = field(default_factory=dict)  # by component and key
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, has_alphas: bool) -> Self:
@@ -46,13 +80,15 @@ class Settings:
             if alpha is None or rank is None:
                 return 1.0
             return alpha / (math.sqrt(rank) if self.get(module, "use_rslora") else rank)
-        except (ArithmeticError, AttributeError, TypeError, ValueError, re.error) as error:
+        except CheckpointError:
+            raise
+        except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
             raise CheckpointError(f"its lora_alpha, r or their patterns are not valid: {error}") from error
 
     def _by_pattern(self, module: Module, patterns: str, *defaults: str) -> Any:
-        own = (self.get(module, patterns) or {}).items()
-        values = [value for end, value in own if re.fullmatch(rf"(.*\.)?({end})", module.name)]
-        values += [self.get(module, key) for key in defaults]
+        if (place := (module.components[0], patterns)) not in self._tables:
+            self._tables[place] = ByName(self.get(module, patterns) or {}, self._patterns)
+        values = [self._tables[place].get(module.name), *(self.get(module, key) for key in defaults)]
         return next((value for value in values if value is not None), None)
 
 

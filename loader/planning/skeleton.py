@@ -1,18 +1,23 @@
 """Builds a stock diffusers or transformers model whose parameters are on the meta device."""
 
 import importlib
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from ..architectures import ARCHITECTURES, STAND_INS
 from ..errors import CheckpointError
 from ..files.lazy import Lazy
 
 MOST_LAYERS = 1024  # building a model takes time for each, before any tensor is compared with it
+MOST_PARAMETERS = 20_000  # tensors, for counts that multiply or go by other names
+LONGEST_TABLE = 1 << 20  # positions. A model computes such tables as it is built
+POSITION_COUNT = re.compile(r"seq_len|max_position|max_size")
 LAYER_COUNT = re.compile(r"layers|blocks|depth")
 
 
@@ -30,10 +35,11 @@ def build_skeleton(
     from accelerate import init_empty_weights
 
     library = "diffusers" if "_class_name" in config else "transformers"
-    name = class_name or config.get("_class_name") or next(iter(config.get("architectures") or ()), None)
+    listed = config.get("architectures")
+    name = class_name or config.get("_class_name") or (isinstance(listed, list) and next(iter(listed), None))
     if not name:
         raise CheckpointError("no config.json names the model's class; build the model yourself and use load_into")
-    name = STAND_INS.get(name, name)
+    name = STAND_INS.get(str(name), str(name))
     cls = library_class(library, name)
     if not hasattr(cls, "from_pretrained") or not issubclass(cls, nn.Module):
         raise CheckpointError(f"{name} is not a model of {library}, and a checkpoint's own code is never run")
@@ -44,11 +50,11 @@ def build_skeleton(
             config = architecture.adopt_config(architecture.complete_config(config, tensors or {}))
         except (ArithmeticError, LookupError, TypeError) as error:
             raise CheckpointError(f"config.json does not describe a valid {name}: {error!r}") from error
-    _check_depth(config)
+    _check_counts(config)
     default = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
-        with init_empty_weights(include_buffers=False):
+        with init_empty_weights(include_buffers=False), _counting_parameters():
             model = cls.from_config(config) if library == "diffusers" else cls(cls.config_class.from_dict(config))
     except Exception as error:  # the constructors raise all sorts
         raise CheckpointError(f"config.json does not describe a valid {name}: {error}") from error
@@ -60,14 +66,25 @@ def build_skeleton(
     return model.eval().requires_grad_(False)
 
 
-def _check_depth(config: dict[str, Any]) -> None:
+def _check_counts(config: dict[str, Any]) -> None:
     for key, value in config.items():
         if isinstance(value, dict):
-            _check_depth(value)
-        elif LAYER_COUNT.search(str(key)):
-            for count in value if isinstance(value, list) else [value]:
-                if isinstance(count, int) and count > MOST_LAYERS:
-                    raise CheckpointError(f"config.json has {key}={count}; the limit is {MOST_LAYERS}")
+            _check_counts(value)
+            continue
+        limit = MOST_LAYERS if LAYER_COUNT.search(str(key)) else LONGEST_TABLE if POSITION_COUNT.search(str(key)) else 0
+        for count in value if isinstance(value, list) else [value]:
+            if limit and isinstance(count, int | float) and count > limit:
+                raise CheckpointError(f"config.json has {key}={count}; the limit is {limit}")
+
+
+def _counting_parameters() -> RemovableHandle:
+    counter = itertools.count(1)
+
+    def count(*_: Any) -> None:
+        if next(counter) > MOST_PARAMETERS:
+            raise CheckpointError(f"it has more than the limit of {MOST_PARAMETERS:,} tensors")
+
+    return nn.modules.module.register_module_parameter_registration_hook(count)
 
 
 def _kept_in_float32(model: Any, library: str, dtype: torch.dtype) -> Iterable[str]:
