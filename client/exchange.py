@@ -93,10 +93,17 @@ def build_request(prompt: str, options: Mapping[str, Any]) -> api_pb2.GenerateRe
 
 
 def _read(name: str, picture: Any) -> Any:
+    if not isinstance(picture, str | os.PathLike):
+        return picture
     try:
-        return Path(picture).read_bytes() if isinstance(picture, str | os.PathLike) else picture
+        with Path(picture).open("rb") as file:
+            data = file.read(MAX_REQUEST_BYTES + 1)  # its size is not asked for: a pipe has none
     except OSError as error:
         raise ValueError(f"{name}: cannot read {picture}: {error.strerror}") from None
+    if len(data) > MAX_REQUEST_BYTES:
+        message = f"{name} is too large: {picture} is over a whole request's limit of {MAX_REQUEST_BYTES >> 20} MiB"
+        raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, message)
+    return data
 
 
 class Collector:

@@ -11,6 +11,7 @@ from typing import Any
 import grpc
 
 MAX_REQUEST_BYTES = 80 << 20  # two pictures at the upload limit, with room to spare
+LONGEST_TOKEN = 16_384  # gRPC refuses larger metadata
 QUEUE_FULL = "the queue is full"  # tells this RESOURCE_EXHAUSTED from running out of memory
 WRONG_TOKEN = "the bearer token is missing or wrong"
 
@@ -58,12 +59,19 @@ def is_loopback(host: str) -> bool:
 def read_token(file: Path | None) -> str | None:
     """From the file, or else from QUADTONE_TOKEN."""
     try:
-        token = (file.read_text("utf-8-sig") if file else os.environ.get("QUADTONE_TOKEN", "")).strip()
+        token = (_token_in(file) if file else os.environ.get("QUADTONE_TOKEN", "")).strip()
     except (OSError, UnicodeDecodeError) as error:
         raise ValueError(f"cannot read the token in {file}: {getattr(error, 'strerror', 'it is not text')}") from None
     if (file and not token) or not (token.isascii() and token.isprintable()):
         raise ValueError(f"the token in {file or 'QUADTONE_TOKEN'} must be one line of ASCII")
     return token or None
+
+
+def _token_in(file: Path) -> str:
+    with file.open(encoding="utf-8-sig") as opened:
+        if len(text := opened.read(LONGEST_TOKEN + 1)) > LONGEST_TOKEN:
+            raise ValueError(f"the token in {file} is longer than the limit of {LONGEST_TOKEN:,} characters")
+    return text
 
 
 def bearer(token: str | None) -> tuple[tuple[str, str], ...]:

@@ -6,15 +6,18 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ...api.files import UNFINISHED, locked, whole_file
+from ...api.files import UNFINISHED, locked, named_if_full, whole_file
 
 FORMAT_VERSION = 1
 NAME, LOCK = "manifest.jsonl", ".manifest.lock"
 OUTPUT_NAME = re.compile(r"(\d+)(-\d+)?\.(png|mp4)")
 NAMED_OUTPUT = re.compile(r"\w[\w.-]*\.(png|mp4)")
+LONGEST_RECORD, DEEPEST = 16 << 20, 32  # both above what a row of a prompt file can give
+KINDS = {"number": int, "line": int, "files": dict, "seed": int, "name": str, "extra": dict, "model": dict}
 
 
 class ManifestError(ValueError):
@@ -55,8 +58,9 @@ class Manifest:
     def append(self, record: dict[str, Any]) -> None:
         record = {"format_version": FORMAT_VERSION} | record
         offset, self._untidy = self._file.seek(0, os.SEEK_END), True
-        self._file.write(_encode(record))
-        self._file.flush()
+        with named_if_full(self.folder / NAME):
+            self._file.write(_encode(record))
+            self._file.flush()
         self._index(record, offset)
 
     def record(self, number: int) -> dict[str, Any]:
@@ -86,13 +90,17 @@ class Manifest:
 
     def _load(self) -> None:
         offset = self._file.seek(0)
-        for line, text in enumerate(self._file, 1):
+        for line, text in enumerate(iter(partial(self._file.readline, LONGEST_RECORD + 1), b""), 1):
+            if len(text) > LONGEST_RECORD:
+                raise ManifestError(
+                    f"{self.folder / NAME}: line {line} is over the limit of {LONGEST_RECORD >> 20} MiB"
+                )
             try:
                 if text.strip():
-                    self._index(json.loads(text), offset)
+                    self._index(_shallow(json.loads(text)), offset)
             except ManifestError:
                 raise
-            except (ValueError, LookupError, TypeError, AttributeError):
+            except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 if not text.endswith(b"\n") and b'{"format_version": '.startswith(text[:19]):
                     self._file.truncate(offset)  # a run was killed while it wrote this
                     return
@@ -106,16 +114,18 @@ class Manifest:
     def _index(self, record: dict[str, Any], offset: int) -> None:
         if record["format_version"] != FORMAT_VERSION:
             version = record["format_version"]
-            raise ManifestError(f"{self.folder / NAME} has format version {version}; upgrade Quadtone to read it")
+            raise ManifestError(f"{self.folder / NAME} has format version {version!r:.40}; upgrade Quadtone to read it")
+        if not all(isinstance(record[key], kind) for key, kind in KINDS.items() if key in record):
+            raise ValueError
         # These names get deleted when their row changes, so they must not lead anywhere else.
-        if not all(OUTPUT_NAME.fullmatch(name) or NAMED_OUTPUT.fullmatch(name) for name in record["files"]):
+        if not all(NAMED_OUTPUT.fullmatch(name) and len(name.encode()) < 256 for name in record["files"]):
             raise ValueError
         model = None
         if record["status"] == "done" and all(self._size(name) == size for name, size in record["files"].items()):
             model = self._models.setdefault(repr(record["model"]), dict(record["model"]))
-        seed = int(record["seed"]) if record.get("random_seed", True) else None
-        entry = Entry(offset, str(record["key"]), seed, int(record["line"]), model, record.get("name"))
-        self.entries[int(record["number"])] = entry
+        seed, drawn = record["seed"], record.get("random_seed", True)
+        entry = Entry(offset, str(record["key"]), seed if drawn else None, record["line"], model, record.get("name"))
+        self.entries[record["number"]] = entry
 
     def _size(self, name: str) -> int | None:
         with suppress(FileNotFoundError):
@@ -135,14 +145,23 @@ def open_manifest(folder: Path) -> Iterator[Manifest]:
             reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
             raise ManifestError(f"cannot write to {folder}: {reason}") from None
         manifest = Manifest(folder, file)
-        for partial in folder.glob(UNFINISHED):  # from a run that was killed
-            partial.unlink()
+        for leftover in folder.glob(UNFINISHED):  # from a run that was killed
+            leftover.unlink()
         try:
             yield manifest
         finally:
             manifest.tidy()
             if not manifest.entries:
                 (folder / NAME).unlink()
+
+
+def _shallow(value: Any, room: int = DEEPEST) -> Any:
+    if isinstance(value, dict | list):
+        if not room:
+            raise ValueError
+        for item in value.values() if isinstance(value, dict) else value:
+            _shallow(item, room - 1)
+    return value
 
 
 def _encode(record: dict[str, Any]) -> bytes:

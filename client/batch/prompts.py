@@ -22,6 +22,7 @@ DELIMITERS = ",;\t|"
 ONE_COLUMN = "\x1f"  # as a delimiter; no file that gets this far holds it
 THOUSANDS = {",": ",", ";": "."}  # by delimiter: spreadsheets use semicolons where the comma is the decimal mark
 LARGEST_FILE = 256 << 20
+LONGEST_ROW = 1 << 20  # characters; all of it goes into the manifest
 HEADER_WITHIN = 50  # lines
 DEEPEST = 16  # of a JSON cell
 PROBLEMS_SHOWN = 10
@@ -83,6 +84,8 @@ def read_prompts(path: Path, encoding: str | None = None, own: str = "") -> list
         for line, read in _rows(path, _lines(read_text(path, LARGEST_FILE, encoding)), own):
             try:
                 if options := read():
+                    if len(repr(options)) > LONGEST_ROW:
+                        raise ValueError(f"it is longer than the limit of {LONGEST_ROW:,} characters")
                     prompt, extra = options.pop("prompt"), options.pop(OWN, None)
                     build_request(prompt, {name: value for name, value in options.items() if name not in PICTURES})
                     # Most columns have few distinct values, and rows can share those.

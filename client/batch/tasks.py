@@ -73,7 +73,8 @@ def _same(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
 def _keys(rows: Sequence[Row], defaults: Mapping[str, Any]) -> list[str]:
     @functools.cache
     def contents(picture: Path) -> str:
-        return hashlib.sha256(picture.read_bytes()).hexdigest()
+        with picture.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
     def fingerprint(given: Path | Sequence[Path]) -> str | list[str]:
         return contents(given) if isinstance(given, Path) else list(map(contents, given))

@@ -1,11 +1,13 @@
 """One picture or several, through the client and prompt files."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from quadtone.client.batch.prompts import PromptFileError, read_prompts
-from quadtone.client.exchange import build_request
+from quadtone.client.exchange import RequestError, build_request
+from quadtone.protos.transport import read_token
 
 
 @pytest.fixture
@@ -44,3 +46,10 @@ def test_a_missing_picture_is_named_with_its_line(files):
     (files / "p.csv").write_text("prompt,image\nx,a.png|gone.png\n")
     with pytest.raises(PromptFileError, match=r"line 2.*image 'gone\.png' is not a file"):
         read_prompts(files / "p.csv")
+
+
+def test_a_file_with_no_end_is_read_only_to_the_limit():
+    with pytest.raises(RequestError, match=r"image is too large: /dev/zero .* 80 MiB"):
+        build_request("x", {"image": "/dev/zero"})
+    with pytest.raises(ValueError, match="the token in /dev/zero is longer than the limit"):
+        read_token(Path("/dev/zero"))
