@@ -15,6 +15,7 @@ from .options import STAGES
 from .text import read_text
 from .yaml_text import plain_key, read_yaml
 
+MISTAKES_SHOWN = 5
 LARGEST_FILE = 1 << 20
 
 Count = Annotated[int, Field(ge=1, le=4096)]
@@ -195,7 +196,9 @@ def load_config(file: Path | None = None, encoding: str | None = None, **flags: 
     try:
         return Config(**_merge(_expand(_read(file, encoding)) if file else {}, _expand(given)))
     except ValidationError as error:
-        raise ConfigError("; ".join(map(_explain, error.errors()))) from None
+        shown = [_explain(one, file, given) for one in error.errors()[:MISTAKES_SHOWN]]
+        more = error.error_count() - len(shown)
+        raise ConfigError("; ".join(shown) + f"; and {more} more" * bool(more)) from None
 
 
 def _absolute(source: str) -> str:
@@ -210,9 +213,12 @@ def _read(file: Path, encoding: str | None) -> dict[str, Any]:
         raise ConfigError(f"cannot read {file}: {error.strerror if isinstance(error, OSError) else error}") from None
     if not isinstance(values, dict | None):
         raise ConfigError(f"{file} must hold `key: value` lines")
-    tidy = _tidy(values or {})
+    try:
+        tidy = _tidy(values or {})
+    except ConfigError as error:
+        raise ConfigError(f"{file}: {error}") from None
     if (version := tidy.pop("format_version", "1")) != "1":
-        raise ConfigError(f"{file} has format version {version}; upgrade Quadtone to read it")
+        raise ConfigError(f"{file} has format version {version!s:.40}; upgrade Quadtone to read it")
     return tidy
 
 
@@ -265,22 +271,25 @@ def _merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     return base | over | {key: _merge(base[key], over[key]) for key in both}
 
 
-def _explain(error: Any) -> str:
-    path = [str(part) for part in error["loc"]]
+def _explain(error: Any, file: Path | None, flags: dict[str, Any]) -> str:
+    path = [str(part)[:60] for part in error["loc"]]
     name = next(
         (key for key, place in SHORTHANDS.items() if path == ["stages", place.stage, place.setting]), ".".join(path)
     )
+    origin = f"{file}: " if file and path and not flags.keys() & {name, path[0]} else ""
     if error["type"] == "extra_forbidden":
-        return f"unknown key '{name}'; did you mean '{_nearest(path)}'?"
+        return f"{origin}unknown key '{name}'" + "".join(f"; did you mean '{key}'?" for key in _nearest(path))
     if error["type"] == "value_error":
-        return f"{name}: {error['ctx']['error']}".removeprefix(": ")
-    return f"{name} is {error['input']!r:.80}; it {error['msg'].removeprefix('Input ')}"
+        return origin + f"{name}: {error['ctx']['error']!s:.400}".removeprefix(": ")
+    return f"{origin}{name} is {error['input']!r:.80}; it {error['msg'].removeprefix('Input ')}"
 
 
-def _nearest(path: list[str]) -> str:
-    """The closest key at that depth or, for a good key in the wrong place, where it belongs."""
+def _nearest(path: list[str]) -> list[str]:
+    """The closest key at that depth, if one is close, or for a good key in the wrong place, where it belongs."""
     if path[0] == "limits" and len(path) == 2:
-        return difflib.get_close_matches(path[1].lower(), list(Limits.model_fields), 1, 0)[0]
+        return difflib.get_close_matches(path[1].lower(), list(Limits.model_fields), 1)
     places = {key: f"stages.{path[1] if len(path) > 2 else 'denoise'}.{key}" for key in KEYS[2]}
     places |= {key: f"stages.{key}" for key in KEYS[1]} | {key: key for key in KEYS[0]}
-    return places.get(path[-1]) or difflib.get_close_matches(path[-1].lower(), KEYS[len(path) - 1], 1, 0)[0]
+    if path[-1] in places:
+        return [places[path[-1]]]
+    return difflib.get_close_matches(path[-1].lower(), KEYS[len(path) - 1], 1)

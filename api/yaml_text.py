@@ -54,7 +54,7 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if isinstance(key, yaml.ScalarNode):
                 if (name := plain_key(key.value)) in seen:
-                    raise ValueError(f"{key.value} is given twice (line {key.start_mark.line + 1})")
+                    raise ValueError(f"{key.value:.60} is given twice (line {key.start_mark.line + 1})")
                 seen.add(name)
         return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
 
@@ -73,6 +73,6 @@ def read_yaml(text: str) -> Any:
         cause = ", ".join(filter(None, (error.context, error.problem)))  # either alone may be half a sentence
         if "'\\t'" in cause:
             cause = "indent with spaces or with tabs, not both"
-        raise ValueError(f"line {line}: {cause}") from None
+        raise ValueError(f"line {line}: {cause:.200}") from None
     except yaml.YAMLError:
         raise ValueError("it is not text") from None
