@@ -8,10 +8,18 @@ from types import SimpleNamespace
 
 import pytest
 
+from quadtone.workers.imports import long_lived_imports
+
 # Compiled code would otherwise go into the user's own cache.
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/quadtone-tests-{os.getuid()}")
 # On some processors, importing bitsandbytes asks the hub for a kernel. This is no kernel.
 os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={Path(__file__).parent}/absent"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with long_lived_imports():
+        return (yield)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Long-lived processes that act as tensor-parallel ranks, so that tests pay for starting them once."""
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -16,6 +17,7 @@ def _serve(rank, store, pipe):
     import torch
     import torch.distributed as dist
 
+    gc.freeze()  # as a worker does after its imports
     torch.set_num_threads(1)
     timeout = timedelta(seconds=120)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=WORLD, timeout=timeout)
@@ -34,7 +36,8 @@ def _serve(rank, store, pipe):
 class RankPool:
     def __enter__(self):
         self.folder = tempfile.TemporaryDirectory()
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["quadtone.workers.stages"])  # torch and diffusers are imported once for all
         self.pipes, self.processes = [], []
         for rank in range(WORLD):
             ours, theirs = context.Pipe()
