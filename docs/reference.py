@@ -1,16 +1,16 @@
-"""Rewrites the table of request options in api.md from the code: python docs/reference.py"""
+"""Rewrites the tables of request options and of settings' flags in api.md from the code: python docs/reference.py"""
 
 import re
 from pathlib import Path
 
+from quadtone.api.config import flagged_settings
 from quadtone.api.options import OPTIONS, Kind, Option
 
 PAGE = Path(__file__).parent / "api.md"
-TABLE = re.compile(r"(?m)^\| Option \| Type \| Meaning \|\n(\|.*\n)*")
 TYPES = {Kind.ADAPTER: "`NAME[:WEIGHT]`"}
 
 
-def _row(option: Option) -> str:
+def _option(option: Option) -> str:
     bounds = "{} to {}".format(*(str(end).removesuffix(".0") for end in option.bounds)) if option.bounds else ""
     kind = ", ".join(
         filter(None, (TYPES.get(option.kind, option.kind.name.lower()), bounds, "repeatable" * option.repeated))
@@ -18,9 +18,24 @@ def _row(option: Option) -> str:
     return f"| `{option.name}` | {kind} | {option.help} |\n"
 
 
+def _settings(group: str) -> list[str]:
+    return [
+        f"| `{name}` | `{' '.join(filter(None, ['--' + name.replace('_', '-'), flag.metavar]))}` | {flag.help} |\n"
+        for name, (flag, _) in flagged_settings().items()
+        if flag.group == group
+    ]
+
+
 def current() -> str:
-    table = "| Option | Type | Meaning |\n|---|---|---|\n" + "".join(map(_row, OPTIONS.values()))
-    return TABLE.sub(lambda _: table, PAGE.read_text())
+    page = PAGE.read_text()
+    for heading, rows in {
+        "| Option | Type | Meaning |": map(_option, OPTIONS.values()),
+        "| Model key | Flag | Meaning |": _settings("model"),
+        "| Server key | Flag | Meaning |": _settings("server"),
+    }.items():
+        before, after = re.split(rf"(?m)^{re.escape(heading)}\n(?:\|.*\n)*", page)
+        page = f"{before}{heading}\n|---|---|---|\n{''.join(rows)}{after}"
+    return page
 
 
 if __name__ == "__main__":
