@@ -12,7 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, ROOT / "benchmarks" / "gpu"]
-ABSENT = ("ray", "av", "flashinfer", "grpc")  # a GPU machine may have none of these
+ABSENT = ("ray", "av", "flashinfer", "grpc", "numba", "llvmlite", "gguf")  # a GPU machine may have none of these
 
 
 def rows_of(path):

@@ -25,7 +25,7 @@ drivers of `drivers.py` on torch's threads:
    the block's tiles over it, then apply the outer scale, the bias and the branch's `up` (`tiles.py`).
 
 With 4-bit activations, and with INT8 ones (`int8.py`), the products are on integer instructions. Otherwise they are in
-float32. `grouped.py` packs and decodes the scheme of that name.
+float32. `grouped.py` decodes the scheme of that name.
 
 The emitters are built on `vector.py` (`Value`, and run-time loops), `floats.py` (the number formats), `isa.py` and
 `instructions.py` (what differs between processors) and `jit.py` (compiling and caching). To read the code, start with

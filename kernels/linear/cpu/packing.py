@@ -55,7 +55,7 @@ def pack(weight: Weight, width: int, low_rank_dtype: torch.dtype, on_integers: b
 
 
 def _grouped(scheme: Grouped, tensors: Tensors, k: int, width: int) -> dict[str, Tensor]:
-    """In the layout that grouped.py describes."""
+    """In the layout that `grouped.py` describes. Importing that would load numba, which a GPU has no use for."""
 
     def records(matrices: list[Tensor], inputs: int) -> Tensor:
         laid_out = (_panels(matrix, width).contiguous().view(torch.uint8) for matrix in matrices)
