@@ -28,6 +28,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "FP8": {"compile": False, "model": "demo-dense", "quantization": "fp8"},
     "FP8, FP8 attention": {"compile": False, "model": "demo-dense", "quantization": "fp8", "attention": "fp8"},
     "INT8": {"compile": False, "model": "demo-dense", "quantization": "int8"},
+    "4-bit, CUDA graphs": {"cuda_graphs": True},
 }
 # Tracing the reference's 4-bit arithmetic would take most of a rehearsal's time.
 SMALL_VARIANTS: dict[str, dict[str, Any]] = {

@@ -1,10 +1,14 @@
 """Compiled blocks, through the real stages. Unless a test says otherwise, their graphs run as they were traced."""
 
+import functools
 import os
+from collections import defaultdict
 from unittest import mock
 
 import pytest
 import torch
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._inductor import compile_fx
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 from quadtone.api.errors import InvalidRequest
@@ -159,20 +163,33 @@ def test_only_gpus_compile_by_default_and_only_asking_for_it_is_recorded():
     assert [one.chosen() for one in choices] == [{}, {}, {"compile": True}]
 
 
-def test_cuda_graphs_are_asked_of_inductor_with_one_run_for_each_call_of_the_model(tiny, monkeypatch):
-    runs, asked = [], []
-    monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", lambda: runs.append(len(asked)))
+def test_cuda_graphs_are_asked_of_inductor_and_only_what_never_moves_is_static(tiny_flux, tmp_path, monkeypatch):
+    """torch records a block again whenever a static input has another address. Each call of the model is one run."""
+    runs, addresses = [], defaultdict(set)
+    monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", lambda: runs.append(None))
 
-    def backend(graph, _):
-        asked.append(torch._inductor.config.triton.cudagraphs)
-        return graph.forward
+    def lower(graph, _, static_input_idxs, cudagraphs, **__):
+        assert cudagraphs.value
+        assert static_input_idxs
+
+        def run(*inputs):
+            addresses[len(runs)].update(inputs[index].data_ptr() for index in static_input_idxs)
+            return graph(*inputs)
+
+        return make_boxed_func(run)
 
     with pytest.raises(BackendError, match="--cuda-graphs needs a GPU"):
-        load_stages(tiny("wan21"), cuda_graphs=True)
+        load_stages(tiny_flux, cuda_graphs=True)
     monkeypatch.setattr(denoise, "record_blocks", lambda model, _: record_blocks(model, torch.device("cuda")))
-    with compiled_with(backend):
-        generate(load_stages(tiny("wan21"), cuda_graphs=True), REQUESTS["wan21"] | {"steps": 2, "guidance": 3})
-    assert (asked, runs) == ([True], [0, 1, 1, 1])
+    monkeypatch.setattr(compile_fx, "compile_fx", functools.partial(compile_fx.compile_fx, inner_compile=lower))
+    lora = f"ink={saved(tmp_path / 'ink.safetensors', factors(linears(tiny_flux))[0])}"
+    stages, eager = load_stages(tiny_flux, cuda_graphs=True, lora=lora), load_stages(tiny_flux, lora=lora)
+    with compiled_with(), torch._functorch.config.patch(enable_autograd_cache=False):
+        for request in (FLUX, FLUX | {"use_lora": ["ink"]}):
+            assert_matches(generate(stages, request), generate(eager, request))
+    model = stages["denoise"].components["transformer"]
+    assert list(addresses) == [1, 2, 3, 4]
+    assert addresses[1] == addresses[2] == addresses[4] <= {tensor.data_ptr() for tensor in model.state_dict().values()}
 
 
 @pytest.mark.parametrize(

@@ -42,11 +42,11 @@ class CompiledBlocks:
     """
 
     def __init__(self, architecture: Architecture, required: bool = False, settings: Mapping[str, Any] = {}) -> None:
-        """`settings` are more of Inductor's."""
-        self.architecture, self.required = architecture, required
+        """`settings` are more arguments of `torch.compile`."""
+        self.architecture, self.required, self._settings = architecture, required, settings
         self.failure: str | None = None
         self._dynamo = torch._dynamo.config.patch(DYNAMO)
-        self._inductor = torch._inductor.config.patch({**INDUCTOR, **settings})
+        self._inductor = torch._inductor.config.patch(INDUCTOR)
         self._choices = WholeRows()
         model = architecture.model
         self.names = names = repeated_blocks(model)
@@ -59,7 +59,7 @@ class CompiledBlocks:
             block.forward = self._compiled(block.forward)
 
     def _compiled(self, eager: Callable[..., Any]) -> Callable[..., Any]:
-        compiled = torch.compile(eager, fullgraph=True)
+        compiled = torch.compile(eager, fullgraph=True, **self._settings)
 
         @functools.wraps(eager)
         def forward(*args: Any, **kwargs: Any) -> Any:

@@ -1,17 +1,29 @@
 """CUDA graphs: each compiled block's kernels are recorded once for each size, and then launched in one call."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from ...kernels.backend import BackendError
 
 
 def record_blocks(model: nn.Module, device: torch.device) -> dict[str, Any]:
-    """Inductor's settings for it. Inductor hands one block's output to the next with no copy."""
+    """The arguments of `torch.compile` for it. Inductor hands one block's output to the next with no copy."""
     if device.type != "cuda":
         raise BackendError("--cuda-graphs needs a GPU")
     # Otherwise each block's call would count as a new run, which may overwrite the outputs of the one before.
     model.register_forward_pre_hook(lambda *_: torch.compiler.cudagraph_mark_step_begin())
-    return {"triton.cudagraphs": True}
+
+    def backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        # Dynamo takes every tensor of a module to stay where it is, and the block is recorded again whenever one has
+        # moved. A step's modulation and a request's LoRA factors do move, so they are copied in like any other input.
+        weights = set(map(id, (*model.parameters(), *model.buffers())))
+        for node, value in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
+            if id(value) not in weights:
+                node.meta.get("tensor_dict", {}).pop("_dynamo_static_input_type", None)
+        with torch._inductor.config.patch({"triton.cudagraphs": True}):
+            return torch._dynamo.lookup_backend("inductor")(graph, inputs)
+
+    return {"backend": backend}
