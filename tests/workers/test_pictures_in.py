@@ -137,6 +137,15 @@ def test_a_scheduler_keeps_the_models_shift_and_serves_only_its_request(tiny, mo
     assert_matches(chosen, judged(name, request))
 
 
+def test_wan_ti2v_runs_dpm_on_a_schedule_whose_first_timesteps_are_equal(tiny):
+    request, stock = REQUESTS["wan-ti2v"][1], diffusers.DPMSolverMultistepScheduler(flow_shift=500, **FLOW)
+    expected = judged("wan-ti2v", request, scheduler=stock)
+    assert stock.timesteps[0] == stock.timesteps[1]
+    assert_matches(
+        generate(load_stages(tiny("wan-ti2v")), request | {"scheduler": "dpm++", "flow_shift": 500}), expected
+    )
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in REQUESTS if not name.startswith(("wan2", "qwen-image-redraw"))])
 def test_every_listed_scheduler_runs_and_a_picture_token_in_a_prompt_is_harmless(tiny, name):

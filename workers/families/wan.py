@@ -31,6 +31,13 @@ FRAME_RATE = 16
 TEXT_LENGTH = 512
 
 
+def wan_timestep(scheduler: Any) -> Any:
+    """The modular loop casts it to the compute dtype, and bfloat16 holds only every fourth one above 512."""
+    # A scheduler that has to look up its first timestep starts a step late when the second one is equal.
+    scheduler.set_begin_index(0)
+    return current_timestep(scheduler)
+
+
 class Wan(Family):
     name = "wan"
     pipelines = (
@@ -135,11 +142,7 @@ class Wan(Family):
             pipeline.register_to_config(boundary_ratio=self.boundary)
 
     def denoiser_overrides(self, context: RequestContext, given: Mapping[str, Any]) -> dict[str, Any]:
-        scheduler = context.pipeline.scheduler
-        # A scheduler that has to look up its first timestep starts a step late when the second one is equal.
-        scheduler.set_begin_index(0)
-        # The modular loop casts the timestep to the compute dtype, and bfloat16 holds only every fourth one above 512.
-        return {"timestep": current_timestep(scheduler).expand(1)}
+        return {"timestep": wan_timestep(context.pipeline.scheduler).expand(1)}
 
     def media(self, state: Any) -> Media:
         return Media.from_floats(state.get("videos")[0], FRAME_RATE)

@@ -12,9 +12,8 @@ from ..context import RequestContext
 from ..media.output import Media
 from .base import Family
 from .components import TWO_WAY_VAE, USUAL, Component
-from .schedulers import current_timestep
 from .steps import Steps, inserted
-from .wan import TEXT_LENGTH, Wan
+from .wan import TEXT_LENGTH, Wan, wan_timestep
 
 FRAME_RATE = 24
 
@@ -83,7 +82,7 @@ class WanTI2V(Family):
         vae.temperal_downsample = [False, *vae.config.temperal_downsample]
 
     def denoiser_overrides(self, context: RequestContext, given: Mapping[str, Any]) -> dict[str, Any]:
-        timestep = current_timestep(context.pipeline.scheduler)
+        timestep = wan_timestep(context.pipeline.scheduler)
         if not context.request.HasField("first_frame"):
             return {"timestep": timestep.expand(1)}
         frames, height, width = given["hidden_states"].shape[2:]
