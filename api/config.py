@@ -202,8 +202,8 @@ def load_config(file: Path | None = None, encoding: str | None = None, **flags: 
 
 
 def _absolute(source: str) -> str:
-    path = Path(source).expanduser()
-    return str(path.absolute()) if source and path.exists() else source
+    path = os.path.expanduser(source)  # Path's own methods raise on an unknown user or a long name
+    return str(Path(path).absolute()) if os.path.exists(path) else source
 
 
 def _read(file: Path, encoding: str | None) -> dict[str, Any]:

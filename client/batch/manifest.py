@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ...api.files import UNFINISHED, locked, named_if_full, whole_file
+from ...api.options import MAX_SEED
 
 FORMAT_VERSION = 1
 NAME, LOCK = "manifest.jsonl", ".manifest.lock"
@@ -124,6 +125,8 @@ class Manifest:
         if record["status"] == "done" and all(self._size(name) == size for name, size in record["files"].items()):
             model = self._models.setdefault(repr(record["model"]), dict(record["model"]))
         seed, drawn = record["seed"], record.get("random_seed", True)
+        if record["number"] < 1 or (drawn and not 0 <= seed <= MAX_SEED):  # a row that is done again takes both
+            raise ValueError
         entry = Entry(offset, str(record["key"]), seed if drawn else None, record["line"], model, record.get("name"))
         self.entries[record["number"]] = entry
 

@@ -1,5 +1,6 @@
 """Where files come from: this machine or the Hugging Face hub."""
 
+import os
 import re
 from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -31,12 +32,12 @@ class Source:
     @classmethod
     def parse(cls, text: str | Path, revision: str | None = None, pins: Pins | None = None) -> "Source":
         """A local path, or a hub `owner/repo[/file]`."""
-        path, pins = Path(text).expanduser(), {} if pins is None else pins
-        if str(text) and path.exists():
+        path, pins = Path(os.path.expanduser(text)), {} if pins is None else pins
+        if str(text) and os.path.exists(path):  # Path's own methods raise on an unknown user or a long name
             return cls(str(path.absolute()), pins=pins)
         match = HUB_ID.fullmatch(str(text).rstrip("/"))
         if not match or isinstance(text, Path) or match[1].endswith(WEIGHTS):
-            raise CheckpointError(f"'{text}' does not exist, and is not a Hugging Face id such as owner/name")
+            raise CheckpointError(f"'{text!s:.400}' does not exist, and is not a Hugging Face id such as owner/name")
         return cls(match[2] or "", match[1], revision, pins)
 
     def __truediv__(self, name: str) -> "Source":

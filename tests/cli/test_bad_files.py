@@ -117,6 +117,14 @@ def test_a_bad_flag_is_not_blamed_on_the_config(tmp_path):
     assert error_of("generate", "a", "--config", "c.yaml", "--tp", 0).startswith("tp is 0")
 
 
+@pytest.mark.parametrize("source", ["9" * 300, "~no-such-user/a/b"], ids=["long", "no home"])
+@pytest.mark.parametrize("flag", ["--model=", "--lora=", "--component=vae="])
+def test_a_path_that_cannot_be_looked_up(flag, source):
+    result = run("generate", "a", flag + source, "--device", "cpu")
+    assert result.exit_code == 2
+    assert "does not exist" in result.stderr
+
+
 def test_russian_in_a_windows_encoding_is_announced_and_can_be_read_right(tmp_path, server):
     (tmp_path / "p.txt").write_bytes("кот в лесу".encode("cp1251"))
     assert "If that is wrong, pass --encoding" in run("batch", "p.txt", "--out", "guessed", *server).stderr

@@ -55,6 +55,13 @@ def test_a_record_past_a_limit_is_refused(tmp_path, record, extra, message):
         resume(tmp_path)
 
 
+@pytest.mark.parametrize("change", [{"seed": -1}, {"seed": 2**63}, {"number": 0}])
+def test_a_seed_or_a_number_that_no_run_can_have_given_is_refused(tmp_path, record, change):
+    (tmp_path / NAME).write_text(json.dumps(record | change) + "\n")
+    with pytest.raises(ManifestError, match="not a batch's record"):
+        resume(tmp_path)
+
+
 def test_no_row_can_give_such_a_record(tmp_path):
     (path := tmp_path / "p.jsonl").write_text(json.dumps({"prompt": "a", "#notes": "x" * LONGEST_ROW}))
     with pytest.raises(PromptFileError, match="line 1: it is longer than the limit"):
