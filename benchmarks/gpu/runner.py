@@ -87,6 +87,9 @@ def _work(section: Section, bench: Bench) -> None:
     torch.manual_seed(0)
     with bench.guard("the section"):
         pkgutil.resolve_name(section.function)(bench)
+    # At exit, torch 2.11 may wait five minutes for its compilers. `run_section` ends them instead.
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def _versions() -> dict[str, str]:

@@ -77,6 +77,7 @@ class Compiler:
         """The steps of Inductor's `codegen_and_compile`, but for the last."""
         compile_fx.view_to_reshape(module)
         mode = compile_fx.fake_tensor_prop(module, inputs)
+        compile_fx._recursive_record_original_output_strides(module)
         with V.set_fake_mode(mode), DebugContext():
             compile_fx._recursive_post_grad_passes(module, is_inference=True)
             graph = GraphLowering(module, inputs, mode.shape_env, is_inference=True)
