@@ -14,7 +14,7 @@ from quadtone.demo.shapes import classify
 from support.commands import user_environment
 
 ROOT = Path(__file__).parents[2]
-PACKAGES = ("api", "cli", "client", "cluster", "demo", "gateway", "kernels", "loader", "protos", "quantize", "workers")
+NOT_SHIPPED = ("benchmarks", "deploy", "docs", "tests")
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,8 @@ def installed(files, tmp_path_factory):
 
 def test_the_wheel_holds_the_whole_tree(files, installed):
     shipped = {path.relative_to(installed[1]).as_posix() for path in installed[1].rglob("*") if path.is_file()}
-    expected = {name for name in files if name.partition("/")[0] in PACKAGES and name != "demo/README.md"}
+    inside = {name for name in files if "/" in name and not name.startswith(".")}
+    expected = {name for name in inside if name.partition("/")[0] not in NOT_SHIPPED} - {"demo/README.md"}
     assert {name for name in shipped if not name.endswith(".pyc")} == expected
     assert "kernels/__init__.py" not in expected  # it would hide a package of that name which transformers needs
 
