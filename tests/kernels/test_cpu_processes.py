@@ -93,6 +93,7 @@ def test_a_processor_without_extensions():
     assert float(error) < 2e-6
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs():
     table = output(start(Path(__file__).parents[2] / "benchmarks" / "cpu.py", "--small")).splitlines()
     assert "| INT4 | NVFP4 | FP8 |" in table[-4]

@@ -91,7 +91,7 @@ def every_variant(arch):
     return {launch.variant(target(arch)): launch for launch in launches}.values()
 
 
-@pytest.mark.parametrize("arch", DEVICES)
+@pytest.mark.parametrize("arch", [pytest.param(a, marks=() if a == "sm90" else pytest.mark.slow) for a in DEVICES])
 def test_kernels_use_tensor_cores_and_fit_the_device(arch):
     shared_kib, eight, four = DEVICES[arch]
     products = {"_gemm8": eight, "_attend": eight, "_gemm4": four, "_few_rows": r"mma\S+f16|v_mfma\S+f16"}

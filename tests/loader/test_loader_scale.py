@@ -52,6 +52,7 @@ def test_wan_a14b_in_fp8_blocks_divides_over_eight_ranks(reference_data, tmp_pat
     assert planned.layers["blocks.0.ffn.net.2"].window.shape == (5120, 1728)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_the_load_benchmark_runs(tmp_path):
     script = Path(__file__).parents[2] / "benchmarks" / "load.py"

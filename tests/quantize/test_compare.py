@@ -66,7 +66,10 @@ def in_process(monkeypatch):
     render._pipeline.cache_clear()
 
 
-def test_one_model_with_two_settings(tiny_flux, tmp_path, compare):
+@pytest.mark.parametrize("apart", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_one_model_with_two_settings(tiny_flux, tmp_path, compare, request, apart):
+    if not apart:
+        request.getfixturevalue("in_process")
     flags = ["--set-b", "quantization=fp8", "--seed", "5", "--min-psnr", "20", *SMALL]
     result = compare(tiny_flux, tiny_flux, *flags, prompts=(MARKUP, "a dog"))
     assert result.exit_code == 0, result.output
@@ -85,8 +88,8 @@ def test_one_model_with_two_settings(tiny_flux, tmp_path, compare):
     assert len(page.files) == 6
     worst = min(report["pairs"], key=lambda pair: pair["psnr"])
     a, b, difference = (torch.from_numpy(np.array(Image.open(file))).int() for file in page.files[:3])
-    request = {"prompt": worst["prompt"], "seed": worst["seed"], **REQUEST}
-    assert (a - generate(load_stages(tiny_flux), request)["frames"][0]).abs().max() <= 1
+    asked = {"prompt": worst["prompt"], "seed": worst["seed"], **REQUEST}
+    assert (a - generate(load_stages(tiny_flux), asked)["frames"][0]).abs().max() <= 1
     assert torch.equal(difference, (a - b).abs().clamp(max=31) * 8)
     assert worst["psnr"] == pytest.approx(float(10 * torch.log10(255**2 / (a - b).double().square().mean())))
 

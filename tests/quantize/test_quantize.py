@@ -224,6 +224,7 @@ def test_replay_gives_each_layer_the_inputs_of_the_whole_model(tiny, tiny_flux, 
                 torch.testing.assert_close(seen[key].peak, peaks[linears[key]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_family(tiny, tmp_path, name):
     runs = [GenerateRequest(prompt="a cat", seed=0, **family_request(name))]

@@ -36,12 +36,12 @@ def svdquant(name, component, folder):
     ("name", "schemes"),
     [
         ("wan22", {"transformer": "nvfp4", "transformer_2": "fp8", "text_encoder": "fp8"}),
-        ("wan22-i2v", {"transformer": "dense", "transformer_2": "nvfp4"}),
-        ("wan21-i2v", {"transformer": "fp8"}),
+        pytest.param("wan22-i2v", {"transformer": "dense", "transformer_2": "nvfp4"}, marks=pytest.mark.slow),
+        pytest.param("wan21-i2v", {"transformer": "fp8"}, marks=pytest.mark.slow),
         ("qwen-image", {"transformer": "nvfp4"}),
-        ("qwen-image", {"transformer": "fp8", "text_encoder": "fp8"}),
-        ("h3", {"transformer": "nvfp4", "text_encoder": "fp8"}),
-        ("h3", {"transformer": "fp8"}),
+        pytest.param("qwen-image", {"transformer": "fp8", "text_encoder": "fp8"}, marks=pytest.mark.slow),
+        pytest.param("h3", {"transformer": "nvfp4", "text_encoder": "fp8"}, marks=pytest.mark.slow),
+        pytest.param("h3", {"transformer": "fp8"}, marks=pytest.mark.slow),
     ],
     ids=lambda value: value if isinstance(value, str) else "+".join(value.values()),
 )

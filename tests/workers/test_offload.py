@@ -37,7 +37,7 @@ def models(stages):
     return {(name, key): one.components[key] for name, one in stages.items() for key in one.reports}
 
 
-@pytest.mark.parametrize("name", ["wan22-i2v", "h3", "qwen-image"])
+@pytest.mark.parametrize("name", ["wan22-i2v", pytest.param("h3", marks=pytest.mark.slow), "qwen-image"])
 def test_offloading_changes_no_output_at_tp_2(tiny, rank_pool, name):
     requests = [REQUESTS[name], REQUESTS[name] | {"prompt": "again"}]
     plain, offloaded = (
