@@ -58,8 +58,9 @@ def generate(
             result = client.generate(prompt, on_progress=show, on_preview=on_preview, **options)
         report = save_result(result, output)
         slowdowns.show()  # only now has the model been compiled, or not
-        if as_json:
-            print(json.dumps(report | {"workers": workers_json(client.info())}))
+        workers = workers_json(client.info()) if as_json else []
+    if as_json:  # while a model of our own runs, standard output is redirected
+        print(json.dumps(report | {"workers": workers}))
 
 
 def save_result(result: "Result", output: Path | None) -> dict[str, Any]:

@@ -3,7 +3,9 @@ import subprocess
 import sys
 
 from PIL import Image
+from typer.testing import CliRunner
 
+from quadtone.cli.main import app
 from quadtone.demo.shapes import classify
 from support.commands import user_environment
 
@@ -19,3 +21,10 @@ def test_a_batch_runs_with_no_ray(tmp_path):
     assert drawn == [("red", "circle", "black"), ("blue", "square", "white")]
     records = map(json.loads, (tmp_path / "out/manifest.jsonl").read_text().splitlines())
     assert [record["status"] for record in records] == ["done", "done"]
+
+
+def test_json_goes_to_standard_output(tmp_path):
+    output = str(tmp_path / "out.png")
+    result = CliRunner().invoke(app, ["generate", "a red circle on black", "--in-process", "--json", "-o", output])
+    assert result.exit_code == 0, result.output
+    assert json.loads(result.stdout)["outputs"] == [output]
