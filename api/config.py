@@ -17,8 +17,9 @@ from .yaml_text import plain_key, read_yaml
 
 MISTAKES_SHOWN = 5
 LARGEST_FILE = 1 << 20
+MOST_REPLICAS = 4096
 
-Count = Annotated[int, Field(ge=1, le=4096)]
+Count = Annotated[int, Field(ge=1, le=MOST_REPLICAS)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Seconds = Annotated[float, Field(gt=0)]
 File = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
@@ -166,6 +167,12 @@ class Config(ModelOptions):
     @property
     def replicas(self) -> dict[str, int]:
         return {name: stage.replicas for name, stage in self.stages.items()}
+
+    @property
+    def largest_stages(self) -> Stages:
+        """With the denoisers that `max_replicas` allows."""
+        denoise = self.stages.denoise.model_copy(update={"replicas": self.max_replicas or self.stages.denoise.replicas})
+        return self.stages.model_copy(update={"denoise": denoise})
 
     def model_options(self) -> ModelOptions:
         """With local paths made absolute, because workers may start in another folder."""

@@ -4,6 +4,7 @@ import os
 import re
 from typing import NamedTuple, Self
 
+PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 NAMED = re.compile(r"(?:([\w.-]+)=)?(.*)", re.DOTALL)
 SUFFIX = re.compile(r"(.+):(?:(high|low|both|transformer(?:_2|_ref)?)|([-+]?(?:\d{1,6}\.?\d*|\.\d+)))", re.DOTALL)
 
@@ -38,3 +39,13 @@ class LoraOption(NamedTuple):
 
 def _exists(path: str) -> bool:
     return os.path.exists(os.path.expanduser(path))
+
+
+def versioned(name: str, version: str) -> str:
+    """How the stages know an adapter that was added to a running server. No caller's name has an @."""
+    return f"{name}@{version}"
+
+
+def unversioned(item: str) -> str:
+    """An item of `use_lora`, as its caller gave it."""
+    return re.sub(r"@\w+", "", item)

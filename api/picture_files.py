@@ -16,7 +16,8 @@ def picture_file(picture: Image.Image, format: str, notes: str) -> bytes:
     file = io.BytesIO()
     if format == "png":
         text = PngImagePlugin.PngInfo()
-        text.add_text("quadtone", notes)
+        if notes:
+            text.add_text("quadtone", notes)
         picture.save(file, "PNG", pnginfo=text, compress_level=3)
     elif format == "webp":
         picture.save(file, "WEBP", quality=QUALITY, exif=_exif(notes))
@@ -32,10 +33,10 @@ def on_white(picture: Image.Image) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
 
 
-def _exif(description: str) -> Image.Exif:
+def _exif(description: str) -> bytes:
     exif = Image.Exif()
     exif[EXIF_DESCRIPTION] = description
-    return exif
+    return exif.tobytes() if description else b""
 
 
 def _fit_jpeg(notes: str) -> tuple[str, bytes]:

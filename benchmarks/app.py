@@ -1,4 +1,4 @@
-"""What the gateway costs an app: HTTP against gRPC, job calls against the store's size, and a flood of uploads.
+"""What the gateway costs an app: HTTP against gRPC, job calls against the store's size, and a flood of callers.
 
 python benchmarks/app.py [http] [jobs] [uploads]
 """
@@ -14,6 +14,7 @@ import socket
 import sqlite3
 import statistics
 import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -30,14 +31,19 @@ from timing import interleave, markdown, speedup
 
 from quadtone.api.config import Config, load_config
 from quadtone.api.model_info import ModelInfo
-from quadtone.client import Client
+from quadtone.api.options import STAGES
+from quadtone.client import Client, RequestError
 from quadtone.gateway.credentials import Credentials
 from quadtone.gateway.jobs.store import JobStore
+from quadtone.gateway.topology import Replica, Topology
 from quadtone.protos.transport import CHANNEL_OPTIONS
-from quadtone.protos.v1.api_pb2 import GenerateRequest
+from quadtone.protos.v1.api_pb2 import GenerateRequest, Worker
+from quadtone.workers.rpc.runner import Runner
+from quadtone.workers.rpc.server import StageServer
 
 PROMPT = "a red circle on black"
 NO_MODEL = ModelInfo("none", "none", {"steps": 4, "width": 16, "height": 16}, frozenset({"first_frame"}), 16, 1)
+SECRET = "between-stages"
 RECORD = {"state": "completed", "request": {"prompt": PROMPT}, "outputs": [{"format": "png", "size": 1}]}
 
 
@@ -49,12 +55,13 @@ def serve_demo(config: Config, ready: Any) -> None:
         time.sleep(3600)
 
 
-def serve_nothing(config: Config, ready: Any) -> None:
-    """A gateway with no stages, so that whatever it accepts waits."""
+def serve_gateway(config: Config, ready: Any, replicas: tuple[Replica, ...] = ()) -> None:
+    """Alone in its process. With no replicas, whatever it accepts waits."""
     from quadtone.gateway.server import GatewayServer
 
     async def run() -> None:
-        await (gateway := GatewayServer(config, NO_MODEL, Credentials(), "", logging.WARNING)).start(config.port)
+        await (gateway := GatewayServer(config, NO_MODEL, Credentials(), SECRET, logging.ERROR)).start(config.port)
+        await gateway.update(Topology(replicas))
         ready.set()
         await asyncio.sleep(3600, gateway)
 
@@ -117,7 +124,7 @@ def jobs(folder: Path, rounds: int) -> None:
         clients, rows = {}, []
         for count in (100, 100_000):
             fill(folder / str(count), count)
-            config, _ = stack.enter_context(server(serve_nothing, folder / str(count)))
+            config, _ = stack.enter_context(server(serve_gateway, folder / str(count)))
             clients[count] = stack.enter_context(Client(f"127.0.0.1:{config.port}"))
         for name, call in calls.items():
             sides = {f"{count:,} jobs, ms": partial(call, one, f"job_{count // 2}") for count, one in clients.items()}
@@ -127,24 +134,48 @@ def jobs(folder: Path, rounds: int) -> None:
     print(markdown(rows))
 
 
+class Blank:
+    """A stage whose every result is 8 MiB, as a large PNG is."""
+
+    def run(self, *_: object) -> bytes:
+        return bytes(8 << 20)
+
+    def describe(self) -> Worker:
+        return Worker()
+
+
+def blank_stages() -> tuple[Replica, ...]:
+    async def start(stage: str) -> Replica:
+        engine: Any = Blank()
+        servers.append(StageServer(Runner(stage, engine, None), SECRET, ThreadPoolExecutor(1)))
+        return Replica(stage, await servers[-1].start("127.0.0.1"))
+
+    loop, servers = asyncio.new_event_loop(), list[StageServer]()
+    threading.Thread(target=lambda: (loop.run_forever(), servers), daemon=True).start()
+    return tuple(asyncio.run_coroutine_threadsafe(start(stage), loop).result() for stage in STAGES)
+
+
 def uploads(folder: Path, rounds: int) -> None:
+    """Forty callers that never read, then forty that each upload 30 MB and never read either, and one that behaves."""
     Image.new("RGB", (3162, 3162)).save(folder / "30MB.bmp")
-    request = GenerateRequest(
-        prompt=PROMPT, first_frame=(folder / "30MB.bmp").read_bytes(), count=4
-    ).SerializeToString()
-    with server(serve_nothing, folder) as (config, process), ThreadPoolExecutor(40) as pool:
-
-        def send(_: int) -> str:
-            with grpc.insecure_channel(f"127.0.0.1:{config.port}", CHANNEL_OPTIONS) as channel:
-                call = channel.unary_stream("/quadtone.v1.QuadtoneService/Generate")(request, timeout=10)
-                return {"DEADLINE_EXCEEDED": "waited", "RESOURCE_EXHAUSTED": "refused"}[call.code().name]
-
-        peak = idle = process.memory_info().rss
-        sent = [pool.submit(send, number) for number in range(40)]
-        while not all(one.done() for one in sent):
-            peak = max(peak, process.memory_info().rss)
-            time.sleep(0.005)
-    print(f"40 uploads of 30 MB: {dict(Counter(one.result() for one in sent))}; {idle >> 20} MiB grew to {peak >> 20}")
+    plain = GenerateRequest(prompt=PROMPT, count=2)
+    large = GenerateRequest(prompt=PROMPT, first_frame=(folder / "30MB.bmp").read_bytes())
+    with server(partial(serve_gateway, replicas=blank_stages()), folder) as (config, process), ExitStack() as stack:
+        address, calls, idle = f"127.0.0.1:{config.port}", [], process.memory_info().rss
+        for request in [plain.SerializeToString()] * 40 + [large.SerializeToString()] * 40:
+            channel = stack.enter_context(
+                grpc.insecure_channel(address, [*CHANNEL_OPTIONS, ("grpc.http2.bdp_probe", 0)])
+            )
+            calls.append(channel.unary_stream("/quadtone.v1.QuadtoneService/Generate")(request))
+        client, served = stack.enter_context(Client(address)), Counter[str]()
+        for _ in range(rounds):
+            try:
+                served["served"] += bool(client.generate(PROMPT).data)
+            except RequestError as error:
+                served[str(error)] += 1
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        peak, refused = int(status.partition("VmHWM:")[2].split()[0]) >> 10, sum(call.done() for call in calls)
+    print(f"{idle >> 20} MiB grew to {peak}; {refused} of the 80 were refused; another client: {dict(served)}")
 
 
 def milliseconds(seconds: list[float]) -> str:

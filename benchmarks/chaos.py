@@ -1,19 +1,24 @@
-"""Kills and freezes each kind of actor in turn, under load, and checks that no request is lost or changed.
+"""Kills and freezes each kind of actor in turn, under load and while replicas and adapters change, and checks that no
+request is lost or changed. `spares` compares the recovery from a killed rank with spares and without.
 
-python benchmarks/chaos.py [--faults 20] [--model demo]
+python benchmarks/chaos.py [faults] [spares] [--faults 100] [--model demo]
 """
 
 import argparse
 import itertools
 import os
+import random
 import signal
+import statistics
+import tempfile
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -23,6 +28,7 @@ if TYPE_CHECKING:
     from quadtone.cluster.deployment import Deployment
 
 VICTIMS = ("denoise 1", "gateway", "encode 0", "denoise 0", "controller", "decode 0")
+PROMPT = "a red circle on black"
 SEEDS = range(6)
 CLIENTS = 3
 GIVE_UP = 300  # seconds for one recovery
@@ -43,13 +49,32 @@ def schedule() -> Iterator[tuple[str, str]]:
             yield victim, ("kill", "freeze")[(round_ + index // 3) % 2]
 
 
-def disturb(deployment: "Deployment", faults: Iterable[tuple[str, str]]) -> Iterator[Recovery]:
-    """Raises if a request fails or gives other bytes than it did undisturbed."""
+def changes(client: Client, files: Sequence[Path]) -> Iterator[Callable[[], object]]:
+    """Five, so that each meets every victim in time."""
+
+    def remove() -> None:
+        with suppress(RequestError):  # a gateway that is killed may have removed it without saying so
+            client.remove_lora("passing")
+        assert "passing" not in client.info().loras
+
+    return itertools.cycle(
+        [
+            lambda: client.scale(denoise=2),
+            lambda: client.add_lora("passing", files[0]),
+            lambda: client.scale(denoise=1),
+            lambda: client.add_lora("passing", files[1]),
+            remove,
+        ]
+    )
+
+
+def disturb(deployment: "Deployment", faults: Iterable[tuple[str, str]], loras: Sequence[Path]) -> Iterator[Recovery]:
+    """Raises if a request or a change fails, or a request gives other bytes than it did undisturbed."""
     done, answered = threading.Event(), list[int]()
-    with Client(deployment.address) as client, ThreadPoolExecutor(CLIENTS) as pool:
+    with Client(deployment.address) as client, ThreadPoolExecutor(CLIENTS + 1) as pool:
 
         def generate(seed: int) -> bytes:
-            return client.generate("a red circle on black", seed=seed, timeout=GIVE_UP).data
+            return client.generate(PROMPT, seed=seed, use_lora=["lasting"] * (seed % 2), timeout=GIVE_UP).data
 
         def load(first: int) -> None:
             for seed in itertools.islice(itertools.cycle(SEEDS), first, None):
@@ -59,17 +84,23 @@ def disturb(deployment: "Deployment", faults: Iterable[tuple[str, str]]) -> Iter
                     raise AssertionError(f"seed {seed} gave other bytes")
                 answered.append(seed)
 
+        client.add_lora("lasting", loras[0])
         expected = {seed: generate(seed) for seed in SEEDS}
         loads = [pool.submit(load, first) for first in range(CLIENTS)]
         try:
-            for victim, fault in faults:
+            for (victim, fault), change in zip(faults, changes(client, loras), strict=False):
                 # Requests that met the last fault finish first: one that meets `max_tries` is meant to fail.
                 settled = len(answered) + 2 * CLIENTS
                 while len(answered) < settled and not any(one.done() for one in loads):
                     time.sleep(0.05)
                 process, start = psutil.Process(_pid(deployment, client, victim)), time.monotonic()
-                process.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
-                _wait_until_replaced(deployment, client, victim, process)
+                before = deployment.topology.restarts.get(victim, 0)
+                changing = pool.submit(change)
+                time.sleep(random.random() * 0.3)  # before, during or after the change
+                with suppress(psutil.NoSuchProcess):  # the change has removed it
+                    process.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+                changing.result()
+                _wait_until_replaced(deployment, client, victim, process, before)
                 if generate(0) != expected[0]:
                     raise AssertionError(f"other bytes after {victim} was replaced")
                 yield Recovery(victim, fault, time.monotonic() - start, len(answered))
@@ -87,13 +118,16 @@ def _pid(deployment: "Deployment", client: Client, victim: str) -> int:
     return next(worker.pid for worker in client.info().workers if f"{worker.stage} {worker.rank}" == victim)
 
 
-def _wait_until_replaced(deployment: "Deployment", client: Client, victim: str, process: psutil.Process) -> None:
-    part = victim.split()[0]
-    before, deadline = deployment.topology.restarts.get(part, 0), time.monotonic() + GIVE_UP
+def _wait_until_replaced(
+    deployment: "Deployment", client: Client, victim: str, process: psutil.Process, restarts: int
+) -> None:
+    deadline = time.monotonic() + GIVE_UP
     while time.monotonic() < deadline:
         deployment.check()
         topology = deployment.topology
-        if topology.restarts.get(part, 0) > before and topology.complete and not _exists(process):
+        pids = {worker.pid for replica in topology.replicas for worker in replica.workers}
+        noticed = process.pid not in pids if " " in victim else topology.restarts.get(victim, 0) > restarts
+        if noticed and topology.complete and not _exists(process):
             with suppress(RequestError):
                 if client.info(timeout=5).ready:
                     return
@@ -107,22 +141,65 @@ def _exists(process: psutil.Process) -> bool:
     return False
 
 
-def main() -> None:
+@contextmanager
+def deployed(**settings: Any) -> Iterator["Deployment"]:
     from quadtone.api.config import load_config
     from quadtone.cluster.launch import check_model, launch
     from quadtone.gateway.credentials import Credentials
 
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=20)
-    parser.add_argument("--model", default="demo")
-    arguments = parser.parse_args()
-    config = load_config(model=arguments.model, tp=2, port=0)
+    config = load_config(tp=2, port=0, **settings)
     with launch(config, check_model(config), Credentials()) as deployment:
         deployment.wait_ready()
-        for one in disturb(deployment, itertools.islice(schedule(), arguments.faults)):
+        yield deployment
+
+
+def random_loras(model: str, folder: Path) -> list[Path]:
+    import torch
+    from safetensors.torch import save_file
+
+    from quadtone.api.model_options import ModelOptions
+    from quadtone.workers.model import Model
+
+    layers = Model(ModelOptions(model=model)).skeleton("transformer").named_modules()
+    name, layer = next((name, layer) for name, layer in layers if name.endswith("to_q"))
+    for path in (paths := [folder / "first.safetensors", folder / "second.safetensors"]):
+        down, up = torch.randn(4, layer.in_features) / 10, torch.randn(layer.out_features, 4) / 10
+        save_file({f"transformer.{name}.lora_A.weight": down, f"transformer.{name}.lora_B.weight": up}, path)
+    return paths
+
+
+def faults(model: str, count: int) -> None:
+    with tempfile.TemporaryDirectory() as folder, deployed(model=model, spares=2, heartbeat_timeout=10) as deployment:
+        for one in disturb(deployment, itertools.islice(schedule(), count), random_loras(model, Path(folder))):
             print(f"{one.fault:6} {one.victim:10} {one.seconds:5.1f} s  {one.requests} requests so far", flush=True)
     print("No request was lost or changed.")
 
 
+def spares(model: str, rounds: int = 3) -> None:
+    """From the kill of one of two ranks to the next answer."""
+    medians = {}
+    for count in (0, 2):
+        with deployed(model=model, spares=count) as deployment, Client(deployment.address) as client:
+            times = []
+            for _ in range(rounds):
+                while deployment.topology.spares < count:
+                    time.sleep(0.1)
+                process, start = psutil.Process(_pid(deployment, client, "denoise 1")), time.monotonic()
+                process.kill()
+                client.generate(PROMPT)
+                times.append(time.monotonic() - start)
+        medians[count] = statistics.median(times)
+        print(f"{count} spares: {', '.join(f'{seconds:.1f}' for seconds in times)} s", flush=True)
+    print(f"With spares, recovery takes {medians[2] / medians[0]:.2f} of the time")
+
+
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["faults", "spares"])
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--model", default="demo")
+    arguments = parser.parse_args()
+    if "faults" in arguments.parts:
+        faults(arguments.model, arguments.faults)
+    if "spares" in arguments.parts:
+        spares(arguments.model)

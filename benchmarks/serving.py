@@ -1,43 +1,41 @@
-"""What serving costs: throughput against the slowest stage's limit, added latency, and growth over many requests.
+"""What serving costs: throughput against the slowest stage's limit, the wait of a high priority, and added latency.
 
-python benchmarks/serving.py [delay] [demo] [soak]
+python benchmarks/serving.py [delay] [priority] [demo]
 """
 
 import argparse
 import itertools
+import random
 import statistics
 import time
-from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import psutil
-
 from quadtone.api.config import load_config
 from quadtone.api.model_info import ModelInfo
 from quadtone.api.options import STAGES
-from quadtone.client import Client, Progress, RequestError, Result
+from quadtone.client import Client
 from quadtone.cluster.runtime import private_ray
 from quadtone.gateway.credentials import Credentials
 from quadtone.protos.v1.api_pb2 import GenerateRequest, Worker
-from quadtone.workers.rpc.engine import OnStep
+from quadtone.workers.rpc.engine import OnBlock, OnStep
 
 PROMPTS = map("a red circle on black {}".format, itertools.count())  # all different, so that no cache answers
 # Seconds, in the proportions of a real model, and the bytes that FLUX.1 passes on at 1024².
-DELAYS = {"encode": 0.06, "denoise": 0.8, "decode": 0.08}
+DELAYS = {"encode": 0.06, "denoise": 3.2, "decode": 0.08}
 SIZES = {"encode": 4 << 20, "denoise": 1 << 19, "decode": 1 << 20}
 
 
 class FixedDelay:
     """A stage that sleeps, so that a small machine can stand for many GPUs."""
 
-    def __init__(self, spec: Any, group: object) -> None:
+    def __init__(self, spec: Any, *_: object) -> None:
         self.stage = spec.stage
 
-    def run(self, request: GenerateRequest, inputs: bytes, on_step: OnStep) -> bytes:
+    def run(self, request: GenerateRequest, inputs: bytes, on_step: OnStep, on_block: OnBlock) -> bytes:
         steps, start = request.steps if self.stage == "denoise" else 1, time.monotonic()
         for step in range(1, steps + 1):
             time.sleep(max(0, start + DELAYS[self.stage] * step / steps - time.monotonic()))
@@ -81,11 +79,22 @@ def throughput(client: Client, clients: int, each: int) -> float:
 
 def delay() -> None:
     print("| Denoise replicas (fixed delay) | One after another | Pipelined | Slowest stage's limit | Share |")
-    for replicas in (1, 2, 4, 8):
-        with serving(True, replicas=replicas) as client:
-            serial, pipelined = throughput(client, 1, 4), throughput(client, 4 * replicas, 4)
+    for replicas in (1, 8, 32):
+        with serving(True, replicas=replicas, max_queue=128) as client:
+            serial, pipelined = throughput(client, 1, 3), throughput(client, 3 * replicas, 4)
         limit = 1 / max(DELAYS["encode"], DELAYS["denoise"] / replicas, DELAYS["decode"])
         print(f"| {replicas} | {serial:.2f}/s | {pipelined:.2f}/s | {limit:.2f}/s | {pipelined / limit:.0%} |")
+
+
+def priority(waiting: int = 200) -> None:
+    with serving(True) as client:
+        jobs = [client.submit(next(PROMPTS), priority="low") for _ in range(waiting + 20)]
+        waits = []
+        for _ in range(8):
+            time.sleep(random.random() * DELAYS["denoise"])
+            waits.append(client.generate(next(PROMPTS), priority="high").timings["queue"] / DELAYS["denoise"])
+        behind = sum(job.status().state in ("queued", "running") for job in jobs)
+    print(f"Behind at least {behind} low ones, a high request waited {min(waits):.2f} to {max(waits):.2f} denoises")
 
 
 def demo(client: Client) -> None:
@@ -113,46 +122,18 @@ def demo(client: Client) -> None:
     )
 
 
-def soak(client: Client, requests: int = 1200) -> None:
-    def stop(event: Progress) -> None:
-        if event.stage == "denoise":
-            raise InterruptedError
-
-    def one(index: int) -> str:
-        # A missed deadline, a cancellation in mid-flight, and a refusal among every ten.
-        odd: dict[int, dict[str, Any]] = {3: {"timeout": 0.02}, 5: {"on_progress": stop}, 7: {"width": 1}}
-        try:
-            result: Result = client.generate(next(PROMPTS), steps=2, **odd.get(index % 10, {}))
-            return result.outputs[0].format
-        except RequestError as error:
-            return error.code().name
-        except InterruptedError:
-            return "cancelled"
-
-    actors = [child for child in psutil.Process().children(recursive=True) if child.name().startswith("ray::")]
-    outcomes: Counter[str] = Counter()
-    with ThreadPoolExecutor(4) as pool:
-        for start in range(0, requests, 200):
-            outcomes.update(pool.map(one, range(start, start + 200)))
-            time.sleep(1)
-            memory, files = sum(p.memory_info().rss for p in actors), sum(p.num_fds() for p in actors)
-            print(f"{start + 200} requests: {memory / 1e6:.0f} MB and {files} open files in {len(actors)} actors")
-    print(dict(outcomes))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["delay", "demo", "soak"])
+    parser.add_argument("parts", nargs="*", default=["delay", "priority", "demo"])
     parts = parser.parse_args().parts
     with private_ray(cpus=8):
         if "delay" in parts:
             delay()
-        if {"demo", "soak"} & set(parts):
+        if "priority" in parts:
+            priority()
+        if "demo" in parts:
             with serving(False, stages={stage: {"cpus": 1} for stage in STAGES}) as client:
-                if "demo" in parts:
-                    demo(client)
-                if "soak" in parts:
-                    soak(client)
+                demo(client)
 
 
 if __name__ == "__main__":

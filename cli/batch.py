@@ -76,7 +76,10 @@ def batch(
         served = connect() if source.is_remote else None
         identity = served_model(served[1]) if served else _own_model(source.config)
         manifest = stack.enter_context(open_manifest(out))
-        tasks, failed = pending_tasks(rows, defaults, identity, manifest, names), list["Task"]()
+        # A server that lists no replicas is from before LoRAs could be added, and cannot be asked for them.
+        added = served[0].loras() if served and served[1].replicas else []
+        versions = {lora.name: lora.version for lora in added if lora.version}
+        tasks, failed = pending_tasks(rows, defaults, identity, manifest, names, versions), list["Task"]()
         say(f"{len(rows)} rows: {len(rows) - len(tasks)} already done, {len(tasks)} to do")
         if not tasks:
             write_gallery(manifest)

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .display import waiting
+from .display import loading_bar, waiting
 from .flags import ModelFlags, ServerFlags
 from .in_process import serve_in_process
 
@@ -74,8 +74,8 @@ class ModelSource:
             return
         from ..gateway.credentials import Credentials
 
-        private: dict[str, object] = {"host": "127.0.0.1", "port": 0, "warm_up": False}
-        private |= dict.fromkeys(("metrics_port", "http_port", "state_dir"))
+        private: dict[str, object] = {"host": "127.0.0.1", "port": 0, "warm_up": False, "spares": 0}
+        private |= dict.fromkeys(("metrics_port", "http_port", "state_dir", "keys_file"))
         config, credentials = self.config.model_copy(update=private), Credentials(secrets.token_hex(32))
         start = serve_in_process if self.in_process else _deploy
         # Ray relays its workers' output, and standard output is for results.
@@ -97,6 +97,6 @@ def _deploy(config: "Config", credentials: "Credentials", check: Callable[["Mode
         info = check_model(config)
     check(info)
     with launch(config, info, credentials) as deployment:
-        with waiting("Starting the workers") as show:
-            deployment.wait_ready(lambda topology: show("; ".join(topology.notices)))
+        with loading_bar("Starting the workers") as show:
+            deployment.wait_ready(lambda topology: show(topology.loaded, topology.notices))
         yield deployment.address

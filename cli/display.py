@@ -1,6 +1,6 @@
 """Progress on standard error, and workers as JSON or a table."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +45,28 @@ def waiting(title: str) -> Iterator[Callable[[str], None]]:
             status.update(escape(f"{title}: {detail}" if detail else title))
             if not console.is_terminal and "waiting" in detail:
                 say(detail)
+
+        yield show
+
+
+@contextmanager
+def loading_bar(title: str) -> Iterator[Callable[[float, Sequence[str]], None]]:
+    """Takes the share that is loaded, and what is going on. With no terminal, it tells only of waits for resources."""
+    from rich import progress
+
+    columns = progress.BarColumn(), progress.TimeRemainingColumn(), progress.TextColumn("{task.description}")
+    with progress.Progress(
+        *columns, console=console, speed_estimate_period=3600, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task, said = bar.add_task(title, total=None), set[str]()
+
+        def show(loaded: float, notices: Sequence[str]) -> None:
+            doing = escape("; ".join(notices) or title)
+            bar.update(task, description=doing, completed=loaded, total=1 if loaded else None)
+            for notice in notices:
+                if not console.is_terminal and "waiting" in notice and notice not in said:
+                    said.add(notice)
+                    say(notice)
 
         yield show
 

@@ -11,7 +11,7 @@ from contextlib import AsyncExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from ..api.options import STAGES
-from .display import waiting
+from .display import loading_bar
 from .offline import pick_device
 
 if TYPE_CHECKING:
@@ -27,12 +27,12 @@ def serve_in_process(
 ) -> Iterator[str]:
     """Gives the gateway's address. Nothing is replaced if it fails."""
     _refuse_cluster_settings(config)
-    with waiting("Loading the model"):
+    with loading_bar("Loading the model") as show:
         from ..workers.imports import long_lived_imports
 
         with long_lived_imports():
             from ..workers.local import LocalPipeline
-        pipeline = LocalPipeline(config.model_options(), pick_device(config.device), check)
+        pipeline = LocalPipeline(config.model_options(), pick_device(config.device), check, lambda n: show(n, ()))
     loop, stack = asyncio.new_event_loop(), AsyncExitStack()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     try:

@@ -18,7 +18,7 @@ from .flags import flatten, with_parameters
 from .signals import Terminated, raise_on_termination
 
 # Each is a function in the module of the same name, or that module's SUBCOMMANDS.
-COMMANDS = ("generate", "serve", "status", "job", "doctor", "batch", "quantize", "compare", "inspect")
+COMMANDS = ("generate", "serve", "status", "job", "scale", "lora", "doctor", "batch", "quantize", "compare", "inspect")
 BAD_INPUT, FAILED, INTERRUPTED, TERMINATED = 2, 1, 130, 143
 
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show logs, and a traceback on failure.")]
@@ -133,7 +133,7 @@ def _is_bad_input(error: Exception) -> bool:
     from ..client import RequestError
 
     if isinstance(error, RequestError):
-        return error.code().name in ("INVALID_ARGUMENT", "UNAUTHENTICATED", "NOT_FOUND")
+        return error.code().name in ("INVALID_ARGUMENT", "UNAUTHENTICATED", "PERMISSION_DENIED", "NOT_FOUND")
     return isinstance(error, ValueError) and not isinstance(error, ConnectionError)  # an outage of the hub is both
 
 

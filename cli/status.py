@@ -6,7 +6,7 @@ from .display import workers_json
 from .flags import Json, ServerFlags
 
 if TYPE_CHECKING:
-    from ..protos.v1.api_pb2 import InfoResponse
+    from ..protos.v1.api_pb2 import InfoResponse, Replica
 
 
 def status(server_flags: ServerFlags, as_json: Json = False) -> None:
@@ -21,6 +21,7 @@ def status(server_flags: ServerFlags, as_json: Json = False) -> None:
     plain = {name: getattr(info, name) for name in names}
     lists = {"loras": list(info.loras), "notices": list(info.notices), "workers": workers_json(info)}
     lists["slowdowns"] = list(info.slowdowns)
+    lists["replicas"] = [{key.name: getattr(one, key.name) for key in one.DESCRIPTOR.fields} for one in info.replicas]
     print(json.dumps(plain | {"defaults": defaults, "restarts": dict(info.restarts)} | lists))
 
 
@@ -44,6 +45,8 @@ def _print(info: "InfoResponse", defaults: dict[str, object]) -> None:
             console.print(f"{title}: {', '.join(items)}")
     for text in info.slowdowns:
         console.print(f"Slow: {text}", soft_wrap=True)
+    for replica in info.replicas:
+        console.print(f"{replica.stage} replica {replica.replica}: {_doing(replica)}")
     table = Table("worker", "pid", "device", "weights", "memory", "layers", box=None, pad_edge=False)
     for worker in info.workers:
         layers = "\n".join(f"{name}: {summary}" for name, summary in sorted(worker.components.items()))
@@ -52,3 +55,9 @@ def _print(info: "InfoResponse", defaults: dict[str, object]) -> None:
     for column in table.columns[:-1]:
         column.no_wrap = True
     console.print(table)
+
+
+def _doing(replica: "Replica") -> str:
+    work = f" with {replica.request_id} for {replica.seconds:.0f} s" if replica.request_id else ""
+    step = f", step {replica.step} of {replica.steps}" if replica.steps else ""
+    return f"{replica.state}{work}{step}{', then leaving' * replica.leaving}"

@@ -17,6 +17,7 @@ from ..protos.wire import WireError
 from .exchange import Collector, OnPreview, OnProgress, Peer, Retry, build_request
 from .jobs import AsyncJob, Job
 from .result import Result
+from .upload import LoraPath, Upload
 
 LOCAL = ("127.", "localhost:", "[::1]:")
 
@@ -54,6 +55,7 @@ class _Connection:
         self._stub = QuadtoneServiceStub(self._channel)
 
     def _call(self, method: str, request: Any, retry: Retry) -> Any:
+        request = request() if isinstance(request, Upload) else request
         return getattr(self._stub, method)(request, metadata=self._metadata, timeout=retry.remaining)
 
 
@@ -96,6 +98,20 @@ class Client(_Connection):
     def jobs(self, limit: int = 100, after: str = "", timeout: float | None = 30) -> list[pb.Job]:
         """The statuses of this key's jobs, newest first. `after` is the last id of the previous page."""
         return list(self._unary("ListJobs", pb.ListJobsRequest(limit=limit, after=after), timeout).jobs)
+
+    def scale(self, *, timeout: float | None = None, **replicas: int) -> dict[str, int]:
+        """Such as `denoise=3`. Returns each stage's desired number, before the replicas have loaded or left."""
+        return dict(self._unary("Scale", pb.ScaleRequest(replicas=replicas), timeout).replicas)
+
+    def add_lora(self, name: str, *files: LoraPath, timeout: float | None = None) -> pb.AddLoraResponse:
+        """Uploads an adapter, or replaces the one of that name. Each file is `PATH[:WEIGHT][:EXPERT]`."""
+        return self._unary("AddLora", Upload(name, files), timeout)
+
+    def remove_lora(self, name: str, timeout: float | None = 30) -> None:
+        self._unary("RemoveLora", pb.RemoveLoraRequest(name=name), timeout)
+
+    def loras(self, timeout: float | None = 30) -> list[pb.Lora]:
+        return list(self._unary("ListLoras", pb.ListLorasRequest(), timeout).loras)
 
     def close(self) -> None:
         self._channel.close()
@@ -160,6 +176,18 @@ class AsyncClient(_Connection):
 
     async def jobs(self, limit: int = 100, after: str = "", timeout: float | None = 30) -> list[pb.Job]:
         return list((await self._unary("ListJobs", pb.ListJobsRequest(limit=limit, after=after), timeout)).jobs)
+
+    async def scale(self, *, timeout: float | None = None, **replicas: int) -> dict[str, int]:
+        return dict((await self._unary("Scale", pb.ScaleRequest(replicas=replicas), timeout)).replicas)
+
+    async def add_lora(self, name: str, *files: LoraPath, timeout: float | None = None) -> pb.AddLoraResponse:
+        return await self._unary("AddLora", Upload(name, files), timeout)
+
+    async def remove_lora(self, name: str, timeout: float | None = 30) -> None:
+        await self._unary("RemoveLora", pb.RemoveLoraRequest(name=name), timeout)
+
+    async def loras(self, timeout: float | None = 30) -> list[pb.Lora]:
+        return list((await self._unary("ListLoras", pb.ListLorasRequest(), timeout)).loras)
 
     async def close(self) -> None:
         await self._channel.close()

@@ -1,206 +1,194 @@
-"""The Ray actor that places the workers, watches them, and replaces a whole group when one of its ranks fails."""
+"""The Ray actor that brings the running replicas into line with the desired numbers, and keeps them there."""
 
 import asyncio
 import logging
-from collections import Counter
-from collections.abc import Awaitable
+import time
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from copy import deepcopy
+from typing import Any
 
 import ray
-from ray.exceptions import OutOfMemoryError, RayActorError, RayError
-from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ..api.config import Config
 from ..api.logs import configure_logs
-from ..gateway.topology import Replica, StartFailure, Topology
-from .capacity import node_sizes
-from .placement import Layout, Placed, shortfall, strategy
-from .ray_private import free_resources
-from .worker import LoadEngine, RankActor, WorkerSpec
+from ..api.options import STAGES
+from ..gateway.topology import Readiness, Topology
+from .blueprint import Blueprint, Ledger
+from .capacity import free_nodes, node_sizes
+from .placement import Placed, fits, strategy
+from .ray_private import draining_nodes
+from .reservation import Reservation, groups_of, remove_group
+from .spares import Spares
+from .supervisor import Supervisor
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
-CHECK_INTERVAL = 0.5
-LOADING_PATIENCE = 3  # times the heartbeat timeout: imports hold the interpreter for long stretches
-QUIET_RETRIES = 2  # failed starts, before that is reported as a failure
-LONGEST_BACKOFF = 30
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    """All that a controller needs to start the workers. A replacement is given the same one."""
-
-    name: str  # unique in the cluster
-    config: Config
-    layout: Layout
-    load: LoadEngine
-    log_level: int
-    secret: str = field(repr=False)
-
-    def group_name(self, index: int) -> str:
-        return f"{self.name}-{index}"
-
-
-class GroupFault(Exception):
-    def __init__(self, reason: str, failure: StartFailure | None = None) -> None:
-        super().__init__(reason)
-        self.failure = failure
+TICK = 0.25
+RESERVE_POLLS = 60
+STUCK_AFTER = 10.0  # seconds that a stage has no room at all, before the others are moved to make some
 
 
 class Controller:
-    """Keeps every replica running.
+    """Decides which replicas there are, and where. A supervisor runs each of them."""
 
-    Workers die with it, so nothing is left when it is killed. Its successor finds the placement groups by name.
-    """
-
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint, ledger: Ledger) -> None:
         configure_logs(blueprint.log_level)
-        self._blueprint, self._config = blueprint, blueprint.config
-        self._replicas: dict[Placed, Replica] = {}
-        self._notices: dict[Placed | None, str] = {}
-        self._failures: dict[Placed, StartFailure] = {}
-        self._restarts: Counter[str] = Counter()
-        self._last_faults: dict[str, str] = {}
+        self._blueprint, self._ledger, self._layout = blueprint, ledger, ledger.layout
+        self._rooms: dict[int, Reservation] = {}  # by group
+        self._supervisors: list[Supervisor] = []
+        self._draining: dict[str, float] = {}  # by node: since when
+        self._all_had_room = time.monotonic()
+        self._rearranged_on: set[str] = set()  # the nodes that there were then
         self._task: asyncio.Task[None] | None = None
 
-    async def topology(self) -> Topology:
-        """The first call sets the controller going. A fault of its own is raised here."""
-        self._task = self._task or asyncio.create_task(self._run())
+    async def reconcile(self, desired: Mapping[str, int], gateway: Readiness) -> tuple[Topology, Ledger]:
+        """Says how things stand. The first call sets the controller going, and a fault of its own is raised here."""
+        self._desired, self._gateway = desired, gateway
+        if self._task is None:
+            self._take_over()
+            self._task = asyncio.create_task(self._run())
         if self._task.done():
             self._task.result()
-        order = self._blueprint.layout.replicas
-        return Topology(
-            replicas=tuple(self._replicas[placed] for placed in order if placed in self._replicas),
-            complete=len(self._replicas) == len(order),
-            notices=tuple(self._notices.values()),
-            failures={placed.stage: failure for placed, failure in self._failures.items()},
-            restarts=dict(self._restarts),
-            last_faults=dict(self._last_faults),
+        every = sorted(self._supervisors, key=lambda one: (STAGES.index(one.placed.stage), one.placed.replica))
+        counts = {stage: len(self._staying(stage)) for stage in STAGES}
+        topology = Topology(
+            replicas=tuple(one.replica for one in every if one.replica),
+            complete=counts == desired and all(one.replica and not one.leaving for one in every),
+            notices=tuple(one.notice for one in every if one.notice),
+            failures={one.placed.stage: one.failure for one in every if one.failure},
+            restarts=dict(self._ledger.restarts),
+            last_faults=dict(self._ledger.last_faults),
+            coming=tuple(one.coming for one in every if not one.replica),
+            spares=len(self._spares.ready),
         )
+        return topology, deepcopy(self._ledger)
+
+    def _take_over(self) -> None:
+        """Adopts what the ledger names, and ends whatever else an earlier controller had begun."""
+        name, self._spares = self._blueprint.name, Spares(self._blueprint)
+        known = {rank for loaded in self._ledger.loaded.values() for rank in loaded.ranks}
+        listed: list[Any] = ray.util.list_named_actors(all_namespaces=True)
+        for stray in (one for one in listed if one["namespace"] == name and one["name"] not in known):
+            with suppress(ValueError):
+                ray.kill(ray.get_actor(**stray))
+        for placed in self._layout.replicas:
+            self._supervise(placed)
+        for group in groups_of(name).keys() - {room.name for room in self._rooms.values()}:
+            if not group.startswith(self._spares.prefix):
+                remove_group(group)
 
     async def _run(self) -> None:
-        layout = self._blueprint.layout
-        groups = [await self._reserve(index) for index in range(len(layout.groups))]
-        await asyncio.gather(*(self._keep(placed, groups[placed.group]) for placed in layout.replicas))
-
-    async def _reserve(self, index: int) -> PlacementGroup:
-        name, bundles = self._blueprint.group_name(index), self._blueprint.layout.groups[index]
-        with suppress(ValueError):
-            return ray.util.get_placement_group(name)
-        free = await asyncio.to_thread(free_resources)
-        group = ray.util.placement_group(bundles, strategy(bundles, free, node_sizes()), name=name)
-        if shortfall(Layout([bundles]), free) is None:
-            await asyncio.to_thread(group.wait, 5)  # so that the next choice sees what this one took
-        return group
-
-    async def _keep(self, placed: Placed, group: PlacementGroup) -> None:
-        failed_starts, has_served = 0, False
         while True:
-            actors = [self._spawn(placed, rank, group) for rank in range(len(placed.bundles))]
-            try:
-                failed_starts += 1
-                replica = await self._start(placed, group, actors)
-                failed_starts, has_served, self._replicas[placed] = 0, True, replica
-                self._failures.pop(placed, None)
-                del self._notices[placed]
-                await self._watch(actors, self._config.heartbeat_timeout, replica)
-            except GroupFault as fault:
-                self._replicas.pop(placed, None)
-                self._restarts[placed.stage] += 1
-                self._last_faults[placed.stage] = str(fault)
-                self._notices[placed] = f"{placed} is being replaced: {fault}"
-                log.warning("%s", self._notices[placed])
-                # What has loaded before will probably load again.
-                if (fault.failure and not has_served) or failed_starts > QUIET_RETRIES:
-                    bad_input = bool(fault.failure and fault.failure.bad_input)
-                    self._failures[placed] = StartFailure(f"{placed} could not start: {fault}", bad_input)
-            for actor in actors:
-                ray.kill(actor)
-            await asyncio.sleep(min(2 ** min(failed_starts, 10) - 1, LONGEST_BACKOFF))
+            self._draining = {node: self._draining.get(node, time.monotonic()) for node in draining_nodes()}
+            for room in self._rooms.values():
+                if not room.ready:
+                    room.refresh()
+            self._clear_away()
+            for stage in STAGES:
+                self._resize(stage)
+                self._hand_over(stage)
+            self._make_room()
+            await self._reserve()
+            nodes = {node for room in self._rooms.values() for node in room.nodes.values()}
+            self._spares.keep_to(nodes)
+            # Not while a replica starts, whose processor time their imports would take.
+            if all(self._is_warm(one) or not one.room.ready for one in self._supervisors):
+                self._spares.replenish(nodes - self._draining.keys())
+            await asyncio.sleep(TICK)
 
-    def _spawn(self, placed: Placed, rank: int, group: PlacementGroup) -> Any:
-        blueprint, threads = self._blueprint, int(placed.cpus) or None
-        device = "cuda:0" if placed.gpu_share else "cpu"
-        spec = WorkerSpec(placed.stage, placed.replica, rank, placed.mesh, device, threads, placed.gpu_share < 1)
-        actor: Any = ray.remote(RankActor)
-        return actor.options(
-            num_cpus=placed.cpus,
-            num_gpus=placed.gpu_share,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, placed.bundles[rank]),
-        ).remote(spec, blueprint.load, blueprint.secret, self._config.stall_timeout, blueprint.log_level)
+    def _clear_away(self) -> None:
+        for one in list(self._supervisors):
+            if one.task.done():
+                one.task.result()
+            has_work = one.replica and one.replica.address not in self._gateway.released
+            if not has_work and (one.leaving or self._draining_since(one.room)):
+                self._remove(one)
 
-    async def _start(self, placed: Placed, group: PlacementGroup, actors: list[Any]) -> Replica:
-        await self._wait_for_processes(placed, group, actors)
-        self._notices[placed] = f"{placed} is loading"
-        loading = asyncio.create_task(self._load(placed, actors))
-        watching = asyncio.create_task(self._watch(actors, LOADING_PATIENCE * self._config.heartbeat_timeout))
-        try:
-            limit = self._config.load_timeout
-            await asyncio.wait([loading, watching], timeout=limit, return_when=asyncio.FIRST_COMPLETED)
-            if loading.done():
-                return loading.result()
-            if watching.done():
-                watching.result()
-            raise GroupFault(f"it did not load in {limit:g} s (load_timeout)")
-        finally:
-            loading.cancel()
-            watching.cancel()
-            await asyncio.gather(loading, watching, return_exceptions=True)
+    def _resize(self, stage: str) -> None:
+        """One on a node that is being drained does not count, so its replacement starts while it still serves."""
+        settled = [one for one in self._staying(stage) if not self._draining_since(one.room)]
+        for _ in range(self._desired[stage] - len(settled)):
+            usable = [index for index, room in self._rooms.items() if not self._draining_since(room)]
+            self._supervise(self._layout.add(stage, usable))
+        for one in sorted(settled, key=self._worth, reverse=True)[self._desired[stage] :]:
+            one.leave()
 
-    async def _wait_for_processes(self, placed: Placed, group: PlacementGroup, actors: list[Any]) -> None:
-        """After a node is lost, Ray reserves its bundles again elsewhere, which takes as long as nodes take to come."""
-        bundles = Layout([self._blueprint.layout.groups[placed.group]])
-        need = ", ".join(f"{bundles.total(name):g} {name}s" for name in ("GPU", "CPU"))
-        alive = asyncio.gather(*(_ask(actor.check.remote(), rank) for rank, actor in enumerate(actors)))
-        patience = self._config.stall_timeout
-        while not alive.done():
-            if ray.util.placement_group_table(group)["state"] != "CREATED":
-                self._notices[placed] = f"{placed} is waiting for the cluster to provide {need}"
-            elif (patience := patience - CHECK_INTERVAL) < 0:
-                alive.cancel()
-                raise GroupFault("its processes did not start")
-            else:
-                self._notices[placed] = f"{placed} is starting"
-            await asyncio.wait([alive], timeout=CHECK_INTERVAL)
-        alive.result()
+    def _worth(self, one: Supervisor) -> tuple[bool | int, ...]:
+        """The first to go are those that do not serve yet, and then those whose going frees their GPUs."""
+        shares = len(self._layout.tenants(one.placed.group)) > 1
+        return self._is_warm(one), bool(one.replica), one.room.ready, shares, -one.placed.replica
 
-    async def _load(self, placed: Placed, actors: list[Any]) -> Replica:
-        store = await _ask(actors[0].open_store.remote(), 0) if len(actors) > 1 else None
+    def _hand_over(self, stage: str) -> None:
+        for one in self._staying(stage):
+            if since := self._draining_since(one.room):
+                others = [other for other in self._staying(stage) if other is not one]
+                warm = sum(map(self._is_warm, others))
+                overdue = time.monotonic() - since > self._blueprint.config.handover_timeout
+                # Its replacement may be waiting for the very pod that it holds.
+                if warm >= self._desired[stage] or (warm and overdue and not all(o.room.ready for o in others)):
+                    one.leave()
 
-        async def start(rank: int) -> Any:
-            reply = await _ask(actors[rank].start.remote(store), rank)
-            if isinstance(reply, StartFailure):
-                raise GroupFault(reply.message, reply)
-            return reply
+    def _make_room(self) -> None:
+        """For a stage that has none, which stops the whole service."""
+        ready = [index for index, room in self._rooms.items() if room.ready and not self._draining_since(room)]
+        without = [stage for stage in STAGES if not any(one.room.ready for one in self._staying(stage))]
+        if not without:
+            self._all_had_room, self._rearranged_on = time.monotonic(), set()
+        elif time.monotonic() - self._all_had_room > STUCK_AFTER:
+            for stage in without:
+                if self._layout.find_room(stage, ready):
+                    self._remove(self._staying(stage)[-1])
+                    self._supervise(self._layout.add(stage, ready))
+                    return
+            self._rearrange()
 
-        replies = await asyncio.gather(*map(start, range(len(actors))))
-        return Replica(placed.stage, replies[0][0], tuple(worker for _, worker in replies))
+    def _rearrange(self) -> None:
+        """Ray gives a node to whichever group it first suits, so a small one may sit where only a wide one fits."""
+        free = free_nodes(self._blueprint.name)
+        nodes = {node: free[node] for node in free.keys() - self._draining.keys()}
+        least = self._layout.resized(dict.fromkeys(STAGES, 1)).groups.values()
+        self._all_had_room = time.monotonic()
+        if nodes.keys() != self._rearranged_on and fits(least, list(nodes.values())):
+            log.warning("the stages are in each other's way, and are being placed again")
+            self._rearranged_on = set(nodes)
+            for one in list(self._supervisors):
+                self._remove(one)
+            for placed in self._layout.fill(self._desired):
+                self._supervise(placed)
 
-    async def _watch(self, actors: list[Any], patience: float, replica: Replica | None = None) -> None:
-        """Returns only by raising GroupFault."""
-        while True:
-            checks = (_ask(actor.check.remote(), rank, patience) for rank, actor in enumerate(actors))
-            for rank, (fault, memory) in enumerate(await asyncio.gather(*checks)):
-                if fault:
-                    raise GroupFault(f"rank {rank} failed: {fault}")
-                if replica:
-                    replica.workers[rank].memory_bytes = memory
-            await asyncio.sleep(CHECK_INTERVAL)
+    async def _reserve(self) -> None:
+        """First what the stages' first replicas need, and of that the widest."""
 
+        def urgency(index: int) -> tuple[float, ...]:
+            group = self._layout.groups[index]
+            return min(one.replica for one in self._layout.tenants(index)), -group.total("GPU"), -group.total("CPU")
 
-async def _ask(reply: Awaitable[T], rank: int, patience: float | None = None) -> T:
-    try:
-        async with asyncio.timeout(patience):
-            return await reply
-    except TimeoutError:
-        raise GroupFault(f"rank {rank} did not answer for {patience:g} s") from None
-    except OutOfMemoryError:
-        raise GroupFault(f"rank {rank} was killed: its node ran out of memory") from None
-    except RayActorError:
-        raise GroupFault(f"rank {rank} died") from None
-    except RayError as error:
-        raise GroupFault(f"rank {rank}: {str(error).strip().splitlines()[-1]}") from None
+        for index in sorted((index for index, room in self._rooms.items() if not room.handle), key=urgency):
+            room, free = self._rooms[index], list(free_nodes().values())
+            room.request(strategy(room.group, free, list(node_sizes().values())))
+            for _ in range(RESERVE_POLLS if fits([room.group], free) else 0):  # so that the next sees what it took
+                room.refresh()
+                if room.ready:
+                    break
+                await asyncio.sleep(TICK / 5)
+
+    def _supervise(self, placed: Placed) -> None:
+        if (index := placed.group) not in self._rooms:
+            self._rooms[index] = Reservation(f"{self._blueprint.name}-{index}", self._layout.groups[index])
+        self._supervisors.append(Supervisor(placed, self._rooms[index], self._blueprint, self._ledger, self._spares))
+
+    def _remove(self, one: Supervisor) -> None:
+        one.stop()
+        self._supervisors.remove(one)
+        self._layout.remove(one.placed)
+        if one.placed.group not in self._layout.groups:
+            remove_group(self._rooms.pop(one.placed.group).name)
+
+    def _staying(self, stage: str) -> list[Supervisor]:
+        return [one for one in self._supervisors if one.placed.stage == stage and not one.leaving]
+
+    def _is_warm(self, one: Supervisor) -> bool:
+        return bool(one.replica and one.replica.address in self._gateway.warm)
+
+    def _draining_since(self, room: Reservation) -> float | None:
+        return min((self._draining[node] for node in room.nodes.values() if node in self._draining), default=None)

@@ -6,7 +6,7 @@ import shutil
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,10 +20,13 @@ from ..api.config import Config
 from ..api.model_info import ModelInfo
 from ..gateway.credentials import Credentials
 from ..gateway.server import GatewayServer
-from ..gateway.topology import Readiness, Topology
+from ..gateway.topology import Readiness, ScaleOrder, Topology
 from ..protos.transport import address
-from .capacity import place
-from .controller import Blueprint, Controller
+from .blueprint import Blueprint, Ledger
+from .capacity import place, refusal
+from .controller import Controller
+from .reservation import groups_of, remove_group
+from .scaling import Scaler
 from .worker import LoadEngine
 
 log = logging.getLogger(__name__)
@@ -39,17 +42,26 @@ class DeploymentError(RuntimeError):
 
 
 class Deployment:
-    """Needs Ray to be connected. Every actor belongs to this process, and dies with it."""
+    """Holds the desired state. Needs Ray to be connected. Every actor dies with this process."""
 
-    def __init__(self, config: Config, model: ModelInfo, load: LoadEngine, credentials: Credentials) -> None:
+    def __init__(
+        self,
+        config: Config,
+        model: ModelInfo,
+        load: LoadEngine,
+        credentials: Credentials,
+        prepare: Callable[[], object] = object,
+    ) -> None:
         self.config, self.model, self.credentials = config, model, credentials
         level = logging.getLogger("quadtone").getEffectiveLevel()
         name = f"quadtone-{secrets.token_hex(4)}"
-        self.blueprint = Blueprint(name, config, place(config), load, level, secrets.token_hex(32))
+        self.blueprint = Blueprint(name, config, load, prepare, level, secrets.token_hex(32))
+        self._ledger, self._scaler, self._scaling = Ledger(place(config)), Scaler(config), threading.Lock()
+        self._answer: ScaleOrder | None = None
         self.port, self.topology = config.port, Topology()
         self.controller: Any = None
         self.gateway: Any = None
-        self._restarts: Counter[str] = Counter()  # with those counted by earlier controllers
+        self._restarts: Counter[str] = Counter()  # of the gateway and the controller
         self._readiness = Readiness()
         self._crash: Exception | None = None
         self._stop, self._draining = threading.Event(), False
@@ -71,24 +83,44 @@ class Deployment:
         for actor in filter(None, (self.gateway, self.controller)):
             ray.kill(actor)
         shutil.rmtree(self._scratch, ignore_errors=True)
-        for index in range(len(self.blueprint.layout.groups)):
-            with suppress(ValueError):  # it was never made
-                ray.util.remove_placement_group(ray.util.get_placement_group(self.blueprint.group_name(index)))
+        for group in groups_of(self.blueprint.name):
+            remove_group(group)
 
-    def wait_ready(self, on_change: Callable[[Topology], None] = lambda topology: None) -> None:
-        """Until every replica is loaded and warmed up. One that cannot be is an error, unless others can serve."""
-        notices = None
-        while not (self.topology.complete and self._readiness.warm == len(self.topology.replicas)):
+    def wait_ready(self, on_tick: Callable[[Topology], None] = lambda topology: None, every: bool = True) -> None:
+        """Until each stage can serve and, with `every`, each replica that has room. One that cannot start is an error,
+        unless others can serve.
+        """
+        while True:
             self.check()
-            if self._readiness.serving and (self.topology.failures or self._readiness.failure):
+            topology, gateway = self.topology, self._readiness
+            starting = any(one.state != "waiting" for one in topology.coming)
+            settled = not starting and all(one.address in gateway.warm for one in topology.replicas)
+            if (
+                topology.has_served
+                and gateway.serving
+                and (settled or not every or topology.failures or gateway.failure)
+            ):
                 return
-            for failure in self.topology.failures.values():
+            for failure in topology.failures.values() if not gateway.serving else ():
                 raise (ValueError if failure.bad_input else DeploymentError)(failure.message)
-            if self._readiness.failure:
-                raise DeploymentError(self._readiness.failure)
-            if notices != (notices := self.topology.notices):
-                on_change(self.topology)
+            if gateway.failure and not gateway.serving:
+                raise DeploymentError(gateway.failure)
+            on_tick(topology)
             time.sleep(TICK / 4)
+
+    def scale(self, replicas: Mapping[str, int], most: int | None) -> str | None:
+        """Sets the numbers of some stages' replicas, and `max_replicas`. Or changes nothing, and returns the reason."""
+        with self._scaling:
+            before = self._scaler.desired
+            if most and replicas.get("denoise", 0) > most:
+                return f"{replicas['denoise']} denoisers are more than max_replicas, which is {most}"
+            if any(count > before[stage] for stage, count in replicas.items()):
+                layout = self._ledger.layout.resized({**before, **replicas})
+                if reason := refusal(self.config, layout, self.blueprint.name):
+                    return reason
+            self._scaler.most = most
+            self._scaler.set(replicas)
+            return None
 
     def check(self) -> None:
         if self._crash:
@@ -103,6 +135,7 @@ class Deployment:
     def _supervise(self) -> None:
         try:
             while not self._stop.is_set():
+                self._follow_gateway()
                 self._tell_gateway(self._ask_controller())
                 self._stop.wait(TICK)
         except Exception as error:  # noqa: BLE001
@@ -110,17 +143,33 @@ class Deployment:
             if self.gateway and not self._stop.is_set():  # or its clients would wait on workers that nobody replaces
                 ray.kill(self.gateway)
 
+    def _follow_gateway(self) -> None:
+        if (order := self._readiness.order) and not (self._answer and self._answer.id == order.id):
+            self._answer = replace(order, refusal=self.scale(order.replicas, self._scaler.most))
+        with self._scaling:
+            before = self._scaler.desired["denoise"]
+            self._scaler.observe(self._readiness.demand, time.monotonic())
+            if before != (after := self._scaler.desired["denoise"]):
+                log.info("following the queue from %d denoisers to %d", before, after)
+
     def _ask_controller(self) -> Topology:
-        patience = self.config.heartbeat_timeout
+        """While it is being replaced, the replicas that it last reported go on serving."""
+        patience, desired = self.config.heartbeat_timeout, self._scaler.desired
         if self.controller is None:
-            self.controller, patience = _spawn(Controller, self.blueprint), START_TIMEOUT
+            self.controller, patience = _spawn(Controller, self.blueprint, self._ledger), START_TIMEOUT
         try:
-            topology = ray.get(self.controller.topology.remote(), timeout=patience)
+            reply = self.controller.reconcile.remote(desired, self._readiness)
+            topology, self._ledger = ray.get(reply, timeout=patience)
         except LOST:
             self._lose("controller")
-            self._restarts |= Counter(self.topology.restarts)
-            return Topology(notices=("the controller is being replaced",), restarts=dict(self._restarts))
-        return replace(topology, restarts=dict(self._restarts + Counter(topology.restarts)))
+            topology = replace(self.topology, complete=False, notices=("the controller is being replaced",))
+        return replace(
+            topology,
+            restarts=dict(self._restarts + self._ledger.restarts),
+            desired=desired,
+            answer=self._answer,
+            has_served=self.topology.has_served or self._readiness.serving,
+        )
 
     def _tell_gateway(self, topology: Topology) -> None:
         try:

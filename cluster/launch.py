@@ -27,6 +27,8 @@ from .runtime import cluster_address, joined_ray, private_ray
 if TYPE_CHECKING:
     from .deployment import Deployment
 
+log = logging.getLogger(__name__)
+
 
 def check_model(config: Config) -> ModelInfo:
     """Accounts for every tensor and checks every option, from headers alone."""
@@ -44,12 +46,15 @@ def check_model(config: Config) -> ModelInfo:
     if gpus:
         # The whole card, because asking what is free would leave a CUDA context on it.
         size = max(torch.cuda.get_device_properties(index).total_memory for index in range(gpus))
-        for stages in lay_out(config.stages, gpus).sharing():
+        for stages in (
+            lay_out(config.largest_stages, gpus).sharing()
+            | lay_out(config.stages, gpus, config.largest_stages).sharing()
+        ):
             check_fit(_copies(plans, stages), default_device(), bool(options.offload), size)
     if not joining and (options.offload or not gpus):  # then this machine's memory holds every replica
         # Only TP ranks divide weights. Every other rank, and each of the decoder's, holds a copy.
         copies = {name: mesh.size if name == "decode" else mesh.size // mesh.tp for name, mesh in config.meshes.items()}
-        every = [name for name, stage in config.stages.items() for _ in range(stage.replicas * copies[name])]
+        every = [name for name, stage in config.largest_stages.items() for _ in range(stage.replicas * copies[name])]
         check_fit(_copies(plans, every), torch.device("cpu"))
     return replace(model.info, pins=model.pin())
 
@@ -59,24 +64,29 @@ def launch(config: Config, model: ModelInfo, credentials: Credentials) -> Iterat
     """The deployment is starting, not yet ready."""
     show_logs = logging.getLogger("quadtone").isEnabledFor(logging.INFO)
     if address := cluster_address(config.ray_address):
+        log.info("Joining the Ray cluster at %s", address)
         connection = joined_ray(address, show_logs)
     else:
         gpus = _local_gpus(config)
-        layout = lay_out(config.stages, gpus or None)
+        layout = lay_out(config.largest_stages, gpus or None)
         cpus = max(_cores(), math.ceil(layout.total("CPU")))
         if reason := shortfall(layout, [{"CPU": cpus, "GPU": gpus}]):
-            raise PlacementError(f"{reason}. Lower --tp, --sp, --encoder-tp, --decoder-tp or --replicas")
+            raise PlacementError(
+                f"{reason}. Lower --tp, --sp, --encoder-tp, --decoder-tp, --replicas or --max-replicas"
+            )
         # Here, where the user sees the progress. On a cluster, each node fetches what its own stages need.
         for source in Model(config.model_options(), pins=model.pins).sources.values():
             source.fetch()
+        log.info("Starting a private Ray")
         connection = private_ray(cpus, gpus, show_logs)
     with connection:
         # Only now: Ray reads some of its settings when it is first imported.
         from .deployment import Deployment
-        from .worker import load_engine
+        from .worker import import_stages, load_engine
 
         load = partial(load_engine, config.model_options(), pins=model.pins)
-        with Deployment(config, model, load, credentials) as deployment:
+        prepare = partial(import_stages, config.model_options(), model.pins)
+        with Deployment(config, model, load, credentials, prepare) as deployment:
             yield deployment
 
 

@@ -1,5 +1,11 @@
 """Every use of Ray's private interface, so that an upgrade of Ray has one file to check."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from socket import create_server
+from typing import Any
+
+import psutil
 import ray
 
 
@@ -13,11 +19,36 @@ def never_start_by_itself() -> None:
     ray._private.auto_init_hook.enable_auto_connect = False
 
 
-def free_resources() -> list[dict[str, float]]:
-    """For each node."""
-    return list(ray._private.state.available_resources_per_node().values())
+@contextmanager
+def without_waiting_for_agents() -> Iterator[None]:
+    """For `ray.init`. The raylet dies if its agents take 15 s to report their ports, unless it has chosen them."""
+    names = "metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port"
+    with ExitStack() as stack:
+        ports = {name: stack.enter_context(create_server(("127.0.0.1", 0))).getsockname()[1] for name in names}
+    module: Any = ray._private.parameter
+    parameters = module.RayParams
+    module.RayParams = lambda **given: parameters(**given | ports | {"no_monitor": True})
+    try:
+        yield
+    finally:
+        module.RayParams = parameters
 
 
-def autoscaler_ceiling() -> dict[str, int]:
-    """The most that the cluster may grow to. Empty if it cannot grow."""
-    return ray._private.state.state.get_max_resources_from_cluster_config() or {}
+def free_resources() -> dict[str, dict[str, float]]:
+    """By node."""
+    return ray._private.state.available_resources_per_node()
+
+
+def draining_nodes() -> list[str]:
+    return list(ray._private.state.state.get_draining_nodes())
+
+
+def autoscaler_config_file() -> str | None:
+    """Of this cluster's autoscaler, if that runs on this machine. Ray publishes its limits nowhere else."""
+    ours = f"--gcs-address={ray.get_runtime_context().gcs_address}"
+    for process in psutil.process_iter(["cmdline"]):
+        if ours in (arguments := process.info["cmdline"] or []):
+            for name, _, value in (argument.partition("=") for argument in arguments):
+                if name == "--autoscaling-config":
+                    return value
+    return None

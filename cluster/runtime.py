@@ -5,15 +5,25 @@ import os
 import secrets
 import signal
 import site
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 OBJECT_STORE_BYTES = 128 << 20  # tensors never pass through it
+MARK = "QUADTONE_PRIVATE_RAY"  # in the environment of each of its processes
+# Ray gives its own processes seconds to start or answer, which a busy machine does not meet. There is no other node
+# to give up on this one for.
+PATIENCE = {
+    "RAY_agent_register_timeout_ms": "600000",
+    "RAY_worker_register_timeout_seconds": "600",
+    "RAY_gcs_server_port_wait_time_s": "600",
+    "RAY_health_check_timeout_ms": "120000",
+}
+LOG_LINES = 8
 
 
 def cluster_address(given: str | None) -> str | None:
@@ -42,22 +52,23 @@ def private_environment(scratch: Path) -> dict[str, str]:
         "RAY_worker_niceness": "0",  # at Ray's default of 15, workers starve on busy cores
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
+        **PATIENCE,
     }
 
 
 @contextmanager
 def private_ray(cpus: int, gpus: int = 0, show_logs: bool = False) -> Iterator[None]:
-    home, before = str(Path.home()), set(psutil.Process().children(recursive=True))
-    # Under /tmp because Ray puts sockets here, and their paths must be short.
-    with tempfile.TemporaryDirectory(prefix="quadtone-", dir="/tmp", ignore_cleanup_errors=True) as scratch:
+    home = str(Path.home())
+    with _scratch_folder() as scratch:
         settings = private_environment(Path(scratch))
         with _environment({key: value for key, value in settings.items() if key != "HOME"}):
             ray = _import_ray()
-            from .ray_private import keep_to_loopback
+            from .ray_private import keep_to_loopback, without_waiting_for_agents
 
             keep_to_loopback()
             try:
-                with _environment({"HOME": scratch}), _own_sigterm_handler():
+                own = _environment({"HOME": scratch, MARK: scratch})
+                with own, _own_sigterm_handler(), _quoting_logs(Path(scratch)), without_waiting_for_agents():
                     ray.init(
                         "local",
                         num_cpus=cpus,
@@ -70,11 +81,7 @@ def private_ray(cpus: int, gpus: int = 0, show_logs: bool = False) -> Iterator[N
                     )
                 yield
             finally:
-                started = set(psutil.Process().children(recursive=True)) - before
-                try:
-                    ray.shutdown()
-                finally:  # even after a second Ctrl-C
-                    _end(started)
+                ray.shutdown()
 
 
 @contextmanager
@@ -102,12 +109,28 @@ def _logging(show_logs: bool) -> dict[str, Any]:
     return {"log_to_driver": show_logs, "logging_level": logging.ERROR}
 
 
-def _end(processes: set[psutil.Process]) -> None:
-    """Ray does not wait for its workers, and one that is busy or frozen would outlive it."""
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(processes, timeout=5)
+@contextmanager
+def _scratch_folder() -> Iterator[str]:
+    """Ray does not wait for its workers, and cleans nothing up after a SIGKILL. A process of our own does both."""
+    folder = tempfile.mkdtemp(prefix="quadtone-", dir="/tmp")  # Ray puts sockets here, and their paths must be short
+    command = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), MARK, folder]
+    janitor = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
+    try:
+        yield folder
+    finally:
+        janitor.communicate(b"\n")
+
+
+@contextmanager
+def _quoting_logs(scratch: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        quotes = ""
+        for log in sorted(scratch.glob("session_latest/logs/*.err")):
+            if lines := log.read_text(errors="replace").splitlines()[:LOG_LINES]:
+                quotes += "".join(f"\n{log.name}: {line:.300}" for line in lines)
+        raise RuntimeError(f"Ray did not start: {error}{quotes}") from error
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,13 +44,36 @@ class WorkerSpec:
     device: str
     threads: int | None
     shares_device: bool
+    gpu: str | None = None  # for a spare, which sees all of the node's: its own
 
 
-LoadEngine = Callable[[WorkerSpec, "ReplicaGroup | None"], Engine]
+@dataclass(frozen=True)
+class Health:
+    """A rank's answer to the controller's check."""
+
+    fault: str | None  # why it must be replaced
+    memory: int  # bytes
+    loaded: float  # the share of its layers
+    stopping: bool
+    gpu: str | None  # as the node numbers it
+
+
+OnLoad = Callable[[float], None]
+LoadEngine = Callable[[WorkerSpec, "ReplicaGroup | None", OnLoad], Engine]
+
+
+def import_stages(options: ModelOptions, pins: "Pins | None" = None) -> None:
+    """A spare's work. diffusers and transformers import a model's modules only when it is first named."""
+    with long_lived_imports():
+        from ..workers.model import Model
+        from ..workers.parallel import group  # noqa: F401
+        from ..workers.stages import load_stage  # noqa: F401
+
+        Model(options, "cpu", pins)
 
 
 def load_engine(
-    options: ModelOptions, spec: WorkerSpec, group: "ReplicaGroup | None", pins: "Pins | None" = None
+    options: ModelOptions, spec: WorkerSpec, group: "ReplicaGroup | None", on_load: OnLoad, pins: "Pins | None" = None
 ) -> Engine:
     with long_lived_imports():
         import diffusers
@@ -62,7 +86,7 @@ def load_engine(
     diffusers.utils.logging.set_verbosity(logging.CRITICAL)  # its warnings quote prompts
     torch.set_num_threads(spec.threads or max(1, _cores() // spec.mesh.size))
     device, axes = _use_device(spec.device), group.axes if group else MeshGroups()
-    return load_stage(Model(options, device.type, pins), spec.stage, device, axes, spec.shares_device)
+    return load_stage(Model(options, device.type, pins), spec.stage, device, axes, spec.shares_device, on_load)
 
 
 def _use_device(name: str) -> "torch.device":
@@ -98,38 +122,43 @@ def _use_interface_of(host: str) -> None:
 class RankActor:
     """The process of one rank: it loads a stage, runs it, and answers the controller's checks."""
 
-    def __init__(self, spec: WorkerSpec, load: LoadEngine, secret: str, stall_timeout: float, log_level: int) -> None:
+    def __init__(self, secret: str, stall_timeout: float, log_level: int) -> None:
         configure_logs(log_level)
-        self._spec, self._load, self._secret, self._stall_timeout = spec, load, secret, stall_timeout
+        self._secret, self._stall_timeout = secret, stall_timeout
+        self._gpu, self._loaded = next(map(str, ray.get_gpu_ids()), None), 0.0
         self._host = ray.util.get_node_ip_address()
         _use_interface_of(self._host)
         self._thread = ThreadPoolExecutor(1)  # the model is loaded and run on it, so that the actor keeps answering
         self._store: Any = None
         self._runner: Runner | None = None
+        self._server: StageServer | None = None
 
-    async def check(self) -> tuple[str | None, int]:
-        """Why this rank must be replaced, if it must, and its memory in bytes."""
-        resident = psutil.Process().memory_info().rss
-        if self._runner is None:
-            return None, resident
-        return self._runner.fault(self._stall_timeout), self._runner.engine.device_memory() or resident
+    async def check(self) -> Health:
+        runner, stopping = self._runner, bool(self._server and self._server.stopping)
+        memory = (runner and runner.engine.device_memory()) or psutil.Process().memory_info().rss
+        return Health(runner.fault(self._stall_timeout) if runner else None, memory, self._loaded, stopping, self._gpu)
 
-    async def open_store(self) -> "Rendezvous":
+    async def prepare(self, imports: Callable[[], object]) -> None:
+        await asyncio.wrap_future(self._thread.submit(imports))
+
+    async def open_store(self, size: int) -> "Rendezvous":
         folder = Path(ray.get_runtime_context().get_temp_dir())
 
         def listen() -> "Rendezvous":
             from ..workers.parallel.group import open_store
 
-            self._store, rendezvous = open_store(self._host, self._spec.mesh.size, folder)
+            self._store, rendezvous = open_store(self._host, size, folder)
             return rendezvous
 
         return await asyncio.wrap_future(self._thread.submit(listen))
 
-    async def start(self, rendezvous: "Rendezvous | None") -> tuple[str, Worker] | StartFailure:
+    async def start(
+        self, spec: WorkerSpec, load: LoadEngine, rendezvous: "Rendezvous | None"
+    ) -> tuple[str, Worker] | StartFailure:
         """Rank 0's address, and a description of this rank."""
-        spec, address = self._spec, ""
+        address, self._gpu = "", spec.gpu or self._gpu
         try:
-            runner = await asyncio.wrap_future(self._thread.submit(self._build, rendezvous))
+            runner = await asyncio.wrap_future(self._thread.submit(self._build, spec, load, rendezvous))
         except Exception as error:
             log.debug("loading failed", exc_info=True)
             # As text: unpickling the exception would make the controller import torch.
@@ -145,18 +174,22 @@ class RankActor:
         worker.MergeFrom(
             Worker(stage=spec.stage, replica=spec.replica, rank=spec.rank, pid=os.getpid(), host=self._host)
         )
-        if gpus := ray.get_gpu_ids():
-            worker.device = f"cuda:{gpus[0]}"  # as the node numbers it
+        if self._gpu:
+            worker.device = f"cuda:{self._gpu}"
         return address, worker
 
-    def _build(self, rendezvous: "Rendezvous | None") -> Runner:
-        spec, group = self._spec, None
+    def _build(self, spec: WorkerSpec, load: LoadEngine, rendezvous: "Rendezvous | None") -> Runner:
+        group = None
         if rendezvous:
             from ..workers.parallel.group import ReplicaGroup, find_store, show_peer_gpus
 
             store = self._store or find_store(rendezvous, spec.mesh.size)
             if spec.device != "cpu":
                 node = ray.get_runtime_context().get_node_id()
-                spec = replace(spec, device=str(show_peer_gpus(store, spec.rank, spec.mesh.size, node)))
+                spec = replace(spec, device=str(show_peer_gpus(store, spec.rank, spec.mesh.size, node, spec.gpu)))
             group = ReplicaGroup(store, spec.rank, spec.mesh, _use_device(spec.device), self._stall_timeout)
-        return Runner(spec.stage, self._load(spec, group), group)
+        elif spec.gpu:
+            from ..workers.parallel.group import visible_gpu
+
+            spec = replace(spec, device=str(visible_gpu(spec.gpu)))
+        return Runner(spec.stage, load(spec, group, partial(setattr, self, "_loaded")), group)

@@ -2,15 +2,19 @@
 
 import asyncio
 import time
-from collections import deque
-from collections.abc import AsyncGenerator
+from collections import defaultdict, deque
+from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
 
 from ..api.events import Event, Finished
+from ..api.options import STAGES
 from ..api.request import single
-from ..protos.v1.api_pb2 import GenerateRequest, Output, Preview, Progress
+from ..protos.v1.api_pb2 import GenerateRequest, Job, Output, Preview, Progress
 from ..protos.wire import checksum
-from .pool import Pool
+from .line import Ticket
+from .loras import StoredLora
+from .metrics import Metrics
+from .pool import Slots
 from .router import OutputTask, Router
 
 HEARTBEAT = 10.0  # seconds. Load balancers cut a stream that is silent, often after 60
@@ -20,16 +24,22 @@ HEARTBEAT = 10.0  # seconds. Load balancers cut a stream that is silent, often a
 class Pipeline:
     """What all requests share: the places for outputs in the pipeline, and the way through it."""
 
-    slots: Pool[int]
+    slots: Slots
     router: Router
+    metrics: Metrics
     last_decode: tuple[tuple[int, int, int], float] = ((0, 0, 0), 0.0)  # its shape, and the seconds that it took
 
 
 class Generation:
     """Iterating gives its events. Each output is a task of its own, so a reader that stalls holds no replica."""
 
-    def __init__(self, name: str, upload: GenerateRequest, pipeline: Pipeline, first: int) -> None:
-        self.name, self._upload, self._pipeline = name, upload, pipeline
+    def __init__(self, name: str, upload: GenerateRequest, pipeline: Pipeline, ticket: Ticket, job: Job | None) -> None:
+        self.name, self.ticket, self.is_job = name, ticket, job is not None
+        self._upload, self._pipeline, first = upload, pipeline, len(job.outputs) if job else 0
+        self._waited = max(0.0, time.time() - job.created_at) if job else 0.0  # in the jobs' own queue
+        self.loras: Mapping[str, StoredLora] = {}  # the added ones that it names, as they were when it was accepted
+        self._seconds: defaultdict[str, float] = defaultdict(float)  # over its finished outputs
+        self._replicas: defaultdict[str, set[int]] = defaultdict(set)
         self.request = GenerateRequest()  # once it is checked: with its defaults, and without its pictures
         self._running: deque[asyncio.Task[Finished]] = deque()
         self._updates: asyncio.Queue[Progress | Preview | None] = asyncio.Queue()  # None: an output has ended
@@ -50,11 +60,21 @@ class Generation:
         done = (task for task in self._running if task.done() and not task.cancelled() and not task.exception())
         return sum(len(task.result().data) for task in done)
 
+    @property
+    def summary(self) -> str:
+        """Where its time went."""
+        times = [f"queue {self._seconds['queue'] + self._waited:.2f} s"] if self._seconds else []
+        for stage in filter(self._replicas.get, STAGES):
+            times.append(
+                f"{stage} {self._seconds[stage]:.2f} s on replica {'+'.join(map(str, sorted(self._replicas[stage])))}"
+            )
+        return ", ".join(times)
+
     async def _events(self, first: int) -> AsyncGenerator[Event, None]:
         self._begun, running, count = True, self._running, self.request.count
         try:
             for index in range(first, count):
-                for ahead in range(index + len(running), min(index + len(self._pipeline.slots.members), count)):
+                for ahead in range(index + len(running), min(index + self._pipeline.slots.width, count)):
                     running.append(asyncio.create_task(self._produce(ahead)))
                     running[-1].add_done_callback(lambda _: self._updates.put_nowait(None))
                 while not (running[0].done() and self._updates.empty()):
@@ -85,23 +105,30 @@ class Generation:
                 clock.estimate(update)
             self._updates.put_nowait(update)
 
-        start, task = time.monotonic(), OutputTask(f"{self.name}.{index}", request, report, self._upload)
-        if not router.ready:
+        for place, item in enumerate(self.request.use_lora):
+            if lora := self.loras.get(name := item.partition(":")[0]):
+                request.use_lora[place] = lora.name + item.removeprefix(name)
+        task = OutputTask(f"{self.name}.{index}", request, report, self._upload, self.ticket, [*self.loras.values()])
+        start = time.monotonic()
+        if not router.fleet.ready:
             report(Progress(stage="queued", queue_position=slots.waiting + 1))
-        slot = await slots.acquire(lambda place: report(Progress(stage="queued", queue_position=place)))
-        try:
+        async with slots.take(self.ticket, lambda place: report(Progress(stage="queued", queue_position=place))):
             task.timings["queue"] = time.monotonic() - start
             data = await router.run(task)
-        finally:
-            slots.release(slot)
+        total = time.monotonic() - start
         self._pipeline.last_decode = clock.shape, task.timings["decode"]
+        self._pipeline.metrics.observe(self.ticket.priority, task.timings["queue"] + self._waited, total + self._waited)
+        for part, seconds in task.timings.items():
+            self._seconds[part] += seconds
+        for stage, number in task.replicas.items():
+            self._replicas[stage].add(number)
         output = Output(
             index=index,
             seed=request.seed,
             format=request.format,
             size=len(data),
             crc32=checksum(data),
-            timings={**task.timings, "total": time.monotonic() - start},
+            timings={**task.timings, "total": total},
             request_id=self.name,
             cached_steps=task.cached_steps,
         )

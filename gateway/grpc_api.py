@@ -1,7 +1,7 @@
 """The service over gRPC."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +14,10 @@ from ..api.errors import ClientGone, ClientStalled, GaveUp, InvalidRequest, Serv
 from ..api.events import Finished
 from ..protos.v1 import api_pb2 as pb
 from ..protos.wire import chunks
-from .credentials import Caller, Credentials
+from .admin import Admin
+from .credentials import Credentials
 from .jobs.queue import Jobs
+from .keys import Caller
 from .service import Service
 
 SERVICE = pb.DESCRIPTOR.services_by_name["QuadtoneService"]
@@ -42,8 +44,9 @@ class Call:
 class GrpcApi:
     """Turns events into messages, and errors into statuses. Each RPC is the method of the same name."""
 
-    def __init__(self, service: Service, jobs: Jobs, credentials: Credentials, send_timeout: float) -> None:
-        self._service, self._jobs, self._credentials, self._timeout = service, jobs, credentials, send_timeout
+    def __init__(self, service: Service, jobs: Jobs, admin: Admin, credentials: Credentials, timeout: float) -> None:
+        self._service, self._jobs, self._admin = service, jobs, admin
+        self._credentials, self._timeout = credentials, timeout
 
     def handler(self) -> grpc.GenericRpcHandler:
         """Every RPC is taken as a stream, which looks the same on the wire. Then we choose when its request is read."""
@@ -53,7 +56,7 @@ class GrpcApi:
         return grpc.method_handlers_generic_handler(SERVICE.full_name, methods)
 
     async def Info(self, request: pb.InfoRequest, call: Call) -> None:
-        await call.send(self._jobs.info())
+        await call.send(self._service.info(call.caller))
 
     async def Generate(self, request: pb.GenerateRequest, call: Call) -> None:
         async with self._service.generate(request, call.caller) as events:
@@ -93,6 +96,26 @@ class GrpcApi:
         jobs, has_more = await self._jobs.page(call.caller, limit, request.after)
         await call.send(pb.ListJobsResponse(jobs=jobs, has_more=has_more))
 
+    async def Scale(self, request: pb.ScaleRequest, call: Call) -> None:
+        await call.send(pb.ScaleResponse(replicas=await self._admin.scale(request.replicas, call.caller)))
+
+    async def AddLora(self, request: pb.AddLoraRequest, call: Call) -> None:
+        async def upload() -> AsyncIterator[bytes]:
+            while (data := await self._receive(call.context.read)) is not grpc.aio.EOF:
+                yield _parse(pb.AddLoraRequest, data).chunk
+
+        await call.send(await self._admin.add_lora(request.lora, upload(), call.caller))
+
+    async def RemoveLora(self, request: pb.RemoveLoraRequest, call: Call) -> None:
+        self._admin.remove_lora(request.name, call.caller)
+        await call.send(pb.RemoveLoraResponse())
+
+    async def ListLoras(self, request: pb.ListLorasRequest, call: Call) -> None:
+        loras = list(map(self._service.loras.describe, self._service.lora_names(call.caller)))
+        for file in (file for lora in loras for file in lora.files):
+            file.ClearField("config")  # hundreds of them would pass a client's limit for a message
+        await call.send(pb.ListLorasResponse(loras=loras))
+
     async def _serve(self, method: Any, _: AsyncIterator[bytes], context: Any) -> None:
         try:
             caller = self._credentials.authenticate(dict(context.invocation_metadata()).get("authorization", ""))
@@ -109,16 +132,24 @@ class GrpcApi:
             context.set_details(f"{error}{in_log}")
 
     async def _read(self, kind: type[Message], context: Any) -> tuple[Message, int]:
+        data = await self._receive(partial(self._service.uploads.receive, context.read))
+        if data is grpc.aio.EOF:
+            raise InvalidRequest("no request arrived")
+        return _parse(kind, data), len(data)
+
+    async def _receive(self, read: Callable[[], Awaitable[Any]]) -> Any:
         try:
             async with asyncio.timeout(self._timeout):
-                data = await self._service.uploads.receive(context.read)
-            if data is grpc.aio.EOF:
-                raise InvalidRequest("no request arrived")
-            return kind.FromString(data), len(data)
+                return await read()
         except TimeoutError:
             raise ClientStalled("the client stopped sending") from None
-        except DecodeError:
-            raise InvalidRequest(f"the message is not a {kind.DESCRIPTOR.name}") from None
+
+
+def _parse(kind: type[Message], data: bytes) -> Any:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidRequest(f"the message is not a {kind.DESCRIPTOR.name}") from None
 
 
 def _named(event: Message) -> dict[str, Any]:

@@ -5,23 +5,30 @@ import logging
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
 
 import grpc
 
-from ..api.errors import GaveUp, ResultLost, ServiceError, Unavailable, error_named
+from ..api.config import Config
+from ..api.errors import GaveUp, ResultLost, ServiceError, StageFailed, Unavailable, error_named
 from ..api.options import PREVIEW, STAGES
 from ..api.request import pictures_of, single
-from ..protos.internal.stage_pb2 import RunRequest, RunResponse
+from ..protos.internal.stage_pb2 import LoadRequest, LoadResponse, RunRequest, RunResponse
 from ..protos.link import StageLink
 from ..protos.v1.api_pb2 import GenerateRequest, Preview, Progress
-from ..protos.wire import WireError
+from ..protos.wire import CHUNK, WireError
+from .fleet import Fleet, Member, Work
+from .line import RETRY, Ticket
+from .loras import StoredLora
 from .metrics import Metrics
 from .pool import Pool
-from .topology import Readiness, Replica, Topology
+from .topology import Replica
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 BENCH = 1.0  # seconds that a replica sits out after an error, while the controller finds out whether it is dead
 MOST_LOST_RESULTS = 10
@@ -38,16 +45,18 @@ class OutputTask:
     report: Callable[[Progress | Preview], None] = lambda event: None
     # The caller's message, for its pictures. All outputs share it.
     upload: GenerateRequest = field(default_factory=GenerateRequest)
+    ticket: Ticket = field(default_factory=Ticket)
+    loras: Sequence[StoredLora] = ()  # the added ones that the request names
     timings: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    replicas: dict[str, int] = field(default_factory=dict)  # by stage
     workers_lost: int = 0
     cached_steps: int = 0
     previews: list[asyncio.Task[None]] = field(default_factory=list)
     previewed_step: int = 0
 
     def message(self, key: str, source: "Held | None") -> RunRequest:
-        message = RunRequest(
-            key=key, request=self.request.SerializeToString() + pictures_of(self.upload).SerializeToString()
-        )
+        request = self.request.SerializeToString() + pictures_of(self.upload).SerializeToString()
+        message = RunRequest(key=key, request=request, adapters=[lora.name for lora in self.loras])
         if source:
             message.source_address, message.source_key = source.link.address, source.key
         return message
@@ -63,85 +72,39 @@ class Held:
 
 
 class Router:
-    """Knows the replicas that are serving, warms up new ones, and runs outputs through them."""
+    """Runs outputs through the fleet's replicas, and sends each replica the added adapters that it misses."""
 
-    def __init__(self, secret: str, max_tries: int, warm_up: WarmUp, metrics: Metrics) -> None:
-        self._secret, self._max_tries, self._warm_up, self._metrics = secret, max_tries, warm_up, metrics
-        self.topology = Topology()
-        self.slowdowns: dict[str, list[str]] = {}  # by address, as of each replica's latest job
-        self._cold: dict[str, str] = {}  # by address: why a replica's warm-up failed
-        self._pools: dict[str, Pool[StageLink]] = {stage: Pool() for stage in STAGES}
-        self._lives: dict[str, asyncio.Task[None]] = {}  # by address
+    def __init__(self, secret: str, config: Config, warm_up: WarmUp, metrics: Metrics) -> None:
+        self._config, self._warm_up_request, self._metrics = config, warm_up, metrics
+        self.fleet = Fleet(secret, self._warm_up)
 
-    @property
-    def ready(self) -> bool:
-        return all(pool.members for pool in self._pools.values())
-
-    @property
-    def readiness(self) -> Readiness:
-        warm = sum(len(pool.members) for pool in self._pools.values())
-        return Readiness(self.ready, warm, next(iter(self._cold.values()), None))
-
-    def obstacles(self) -> dict[str, ServiceError]:
-        """For each stage that has no replica serving, and none on its way, the reason."""
-        found: dict[str, ServiceError] = {}
-        for stage in STAGES:
-            reasons = [self._cold.get(one.address) for one in self.topology.replicas if one.stage == stage]
-            if failure := self.topology.failures.get(stage):
-                reasons.append(failure.message)
-            if reasons and all(reasons):
-                found[stage] = Unavailable(str(reasons[0]))
-        return found
-
-    async def update(self, topology: Topology) -> None:
-        self.topology = topology
-        replicas = {replica.address: replica for replica in topology.replicas}
-        gone = [self._lives.pop(address) for address in self._lives.keys() - replicas.keys()]
-        for address in replicas.keys() - self._lives.keys():
-            self._lives[address] = asyncio.create_task(self._live(replicas[address]))
-        for life in gone:
-            life.cancel()
-        await asyncio.gather(*gone, return_exceptions=True)
-        for stage, failure in self.obstacles().items():
-            self._pools[stage].turn_away(failure)
-
-    async def run(self, task: OutputTask, pools: Mapping[str, Pool[StageLink]] | None = None) -> bytes:
+    async def run(self, task: OutputTask, pools: Mapping[str, Pool[Member]] | None = None) -> bytes:
         for _ in range(MOST_LOST_RESULTS):
             try:
-                return await self._through(task, pools or self._pools)
+                return await self._through(task, pools or self.fleet.pools)
             except ResultLost as failure:
                 reason = str(failure)
                 log.warning("%s: starting again: %s", task.name, reason)
         raise GaveUp(f"gave up after losing {MOST_LOST_RESULTS} results between stages: {reason}")
 
-    async def _live(self, replica: Replica) -> None:
-        """A replica's whole time with this gateway: it is warmed up, serves, and is cancelled when it is gone."""
-        stage, address, warm_up = replica.stage, replica.address, self._warm_up(replica)
-        link = StageLink(address, self._secret)
-        try:
-            while warm_up is not None:
-                earlier = {name: self._pools[name] for name in STAGES[: STAGES.index(stage)]}
-                try:
-                    await self.run(OutputTask("warm-up", warm_up), earlier | {stage: Pool([link])})
-                    self._cold.pop(address, None)
-                    break
-                except ServiceError as failure:
-                    self._cold[address] = f"warming up failed: {failure}"
-                    log.error("%s", self._cold[address])
-                    await asyncio.sleep(5 * BENCH)
-            self._pools[stage].add(link)
-            await asyncio.Future()
-        finally:
-            self._cold.pop(address, None)
-            self.slowdowns.pop(address, None)
-            self._pools[stage].discard(link)
-            await link.close()
+    async def try_lora(self, lora: StoredLora) -> list[LoadResponse]:
+        """Has one replica of each stage load it, which checks it against that stage's models."""
+        task = OutputTask("new adapter", GenerateRequest(), ticket=Ticket("high"), loras=[lora])
+        load = partial(self._load, task, lora)
+        return [await self._on_one(task, stage, pool, load) for stage, pool in self.fleet.pools.items()]
 
-    async def _through(self, task: OutputTask, pools: Mapping[str, Pool[StageLink]]) -> bytes:
+    async def _warm_up(self, member: Member) -> None:
+        stage = member.replica.stage
+        if (request := self._warm_up_request(member.replica)) is not None:
+            earlier = {name: self.fleet.pools[name] for name in STAGES[: STAGES.index(stage)]}
+            await self.run(OutputTask("warm-up", request, ticket=Ticket("high")), earlier | {stage: Pool([member])})
+
+    async def _through(self, task: OutputTask, pools: Mapping[str, Pool[Member]]) -> bytes:
         held: Held | None = None
         try:
             for stage, pool in pools.items():
-                source, held = held, await self._stage(task, stage, pool, held)
+                source, held = held, await self._on_one(task, stage, pool, partial(self._attempt, task, held))
+                self._metrics.latency.labels(stage).observe(task.timings[stage])
                 if source:
                     source.call.cancel()
                 if task.previews:
@@ -156,52 +119,72 @@ class Router:
             if held:
                 held.call.cancel()
 
-    async def _stage(self, task: OutputTask, stage: str, pool: Pool[StageLink], source: Held | None) -> Held:
-        again = False
+    async def _on_one(
+        self,
+        task: OutputTask,
+        stage: str,
+        pool: Pool[Member],
+        work: Callable[[Member], Awaitable[T]],
+        retry: bool = True,
+    ) -> T:
+        """Does the work on one of the pool's replicas, and on another whenever that is lost."""
+        ticket = task.ticket
         while True:
             asked = time.monotonic()
-            link = await pool.acquire(first=again)
-            began, rest = time.monotonic(), 0.0
+            member = await pool.acquire(ticket)
+            began, rest, member.work = time.monotonic(), 0.0, Work(task.name.partition(".")[0])
             task.timings["queue"] += began - asked
             try:
-                held = await self._attempt(task, stage, link, source)
-                task.timings[stage] = time.monotonic() - began
-                self._metrics.latency.labels(stage).observe(task.timings[stage])
-                return held
+                result = await work(member)
+                task.timings[stage], task.replicas[stage] = time.monotonic() - began, member.replica.number
+                return result
             except Unavailable as failure:
-                again, rest = True, BENCH
+                ticket, rest = RETRY, BENCH
+                if not retry:
+                    raise
                 log.warning("%s: lost a %s worker: %s", task.name, stage, failure)
-                if task.workers_lost >= self._max_tries:
-                    cause = self.topology.last_faults.get(stage, failure)
+                if task.workers_lost >= self._config.max_tries:
+                    cause = self.fleet.topology.last_faults.get(stage, failure)
                     message = f"gave up after losing a worker {task.workers_lost} times, the last in {stage}: {cause}"
                     raise GaveUp(message) from None
             finally:
+                member.work = None
                 self._metrics.busy.labels(stage).inc(time.monotonic() - began)
                 if rest:
-                    asyncio.get_running_loop().call_later(rest, pool.release, link)
+                    asyncio.get_running_loop().call_later(rest, pool.release, member)
                 else:
-                    pool.release(link)
+                    pool.release(member)
 
-    async def _attempt(self, task: OutputTask, stage: str, link: StageLink, source: Held | None) -> Held:
-        key, call, last_step = f"{task.name}/{secrets.token_hex(4)}", None, None
+    async def _attempt(self, task: OutputTask, source: Held | None, member: Member) -> Held:
+        while isinstance(outcome := await self._run_once(task, source, member), list):
+            for lora in outcome:
+                await self._load(task, lora, member)
+        return outcome
+
+    async def _run_once(self, task: OutputTask, source: Held | None, member: Member) -> Held | list[StoredLora]:
+        """The result, or the adapters that the replica must first be given."""
+        key, link, call, last_step = f"{task.name}/{secrets.token_hex(4)}", member.link, None, None
         try:
             call = link.run(task.message(key, source))
             while not (event := await link.next_event(call)).done:
                 if event.failure_kind:
                     raise error_named(event.failure_kind, event.failure)
+                if event.missing:
+                    call.cancel()
+                    return [lora for lora in task.loras if lora.name in event.missing]
                 now = time.monotonic()
                 if last_step is not None:
                     self._metrics.steps.inc()
                     self._metrics.step_rate.set(1 / max(now - last_step, 1e-6))
                 last_step = now
-                if event.steps:
-                    task.cached_steps = event.cached_steps
-                task.report(Progress(stage=stage, step=event.step, steps=event.steps))
+                if event.steps and member.work:
+                    task.cached_steps, member.work.step, member.work.steps = event.cached_steps, event.step, event.steps
+                task.report(Progress(stage=member.replica.stage, step=event.step, steps=event.steps))
                 if event.prediction_key and event.step > task.previewed_step:  # a second try repeats none
                     preview = self._preview(task, Held(link, event.prediction_key, call), event, task.previews[-1:])
                     task.previews.append(asyncio.create_task(preview))
                     task.previewed_step = event.step
-            self.slowdowns[link.address] = list(event.slowdowns)
+            member.slowdowns = list(event.slowdowns)
             return Held(link, key, call)
         except BaseException as error:
             if call:
@@ -212,19 +195,40 @@ class Router:
             task.workers_lost += last_step is not None
             raise Unavailable(str(error)) from None
 
+    async def _load(self, task: OutputTask, lora: StoredLora, member: Member) -> LoadResponse:
+        sent = False
+
+        async def messages() -> AsyncIterator[LoadRequest]:
+            nonlocal sent
+            limit, keep = self._config.lora_cache_mib << 20, [one.name for one in task.loras]
+            yield LoadRequest(lora=lora.lora.SerializeToString(), limit=limit, keep=keep)
+            while chunk := await asyncio.to_thread(file.read, CHUNK):
+                yield LoadRequest(chunk=chunk)
+            sent = True
+
+        try:
+            with lora.path.open("rb") as file:
+                reply = await member.link.load(messages())
+            if reply.failure_kind:
+                raise error_named(reply.failure_kind, reply.failure)
+            return reply
+        except (ConnectionError, Unavailable) as error:
+            task.workers_lost += sent
+            raise Unavailable(str(error)) from None
+        except OSError as error:
+            raise StageFailed(f"the stored adapter '{lora.lora.name}' cannot be read: {error.strerror}") from None
+
     async def _preview(self, task: OutputTask, source: Held, at: RunResponse, after: list[asyncio.Task[None]]) -> None:
         """Has a decoder draw a prediction while the denoiser carries on. One that is lost is not tried again."""
         await asyncio.gather(*after)
-        drawing = OutputTask(task.name, single(task.request, 0), upload=task.upload)
-        drawing.request.format, pool = PREVIEW, self._pools["decode"]
+        request = single(task.request, 0)
+        request.format = PREVIEW
+        drawing = OutputTask(task.name, request, upload=task.upload, ticket=task.ticket, loras=task.loras)
         try:
-            link = await pool.acquire()
+            draw = partial(self._attempt, drawing, source)
+            held = await self._on_one(drawing, "decode", self.fleet.pools["decode"], draw, retry=False)
             try:
-                held = await self._attempt(drawing, "decode", link, source)
-            finally:
-                pool.release(link)
-            try:
-                task.report(Preview(step=at.step, steps=at.steps, data=await link.fetch(held.key)))
+                task.report(Preview(step=at.step, steps=at.steps, data=await held.link.fetch(held.key)))
             finally:
                 held.call.cancel()
         except (ServiceError, ConnectionError, WireError) as error:

@@ -16,11 +16,13 @@ from ..api.config import Config, ConfigError
 from ..api.logs import configure_logs
 from ..api.model_info import ModelInfo
 from ..protos.transport import SERVER_OPTIONS, RequireToken, address, listen
+from .admin import Admin
 from .credentials import Credentials
 from .grpc_api import SERVICE, GrpcApi
 from .http_server import HttpServer
 from .jobs.queue import Jobs
 from .jobs.store import JobStore
+from .loras import Loras
 from .service import Service
 from .topology import Readiness, Topology
 
@@ -46,6 +48,7 @@ def check_ports(config: Config) -> None:
 def check_state_dir(config: Config) -> None:
     if config.state_dir:
         JobStore(config.state_dir).close()
+        Loras([lora.name for lora in config.adapters if lora.name], 0).open(config.state_dir)
 
 
 class GatewayServer:
@@ -54,7 +57,8 @@ class GatewayServer:
     def __init__(self, config: Config, model: ModelInfo, credentials: Credentials, secret: str, log_level: int) -> None:
         configure_logs(log_level)
         self._config, self._credentials = config, credentials
-        self.service = Service(config, model, secret)
+        self.service = Service(config, model, secret, credentials.keys)
+        self._admin = Admin(self.service)
         self._health = health.aio.HealthServicer()
 
     async def start(self, port: int) -> int:
@@ -62,13 +66,15 @@ class GatewayServer:
         config, service = self._config, self.service
         async with AsyncExitStack() as stack:
             folder = config.state_dir or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="quadtone-")))
+            service.loras.open(folder)
             self.jobs = Jobs(service, await asyncio.to_thread(JobStore, folder), config)
             stack.push_async_callback(self.jobs.close)
+            service.loras.sweep(leftovers=True)  # now that the jobs have said which versions they need
             await self._publish_health()
             self._grpc, self._port = await self._serve_grpc(port)
             stack.push_async_callback(self._grpc.stop, 1)
             if config.metrics_port:
-                app = service.metrics.app(lambda: service.ready)
+                app = service.metrics.app(lambda: service.takes_traffic)
                 stack.push_async_callback(HttpServer(app, config.host, config.metrics_port).stop)
             if config.http_port:
                 from .http.app import make_app  # FastAPI takes half a second to import
@@ -79,10 +85,13 @@ class GatewayServer:
         return self._port
 
     async def update(self, topology: Topology) -> Readiness:
-        self.service.metrics.topology = topology
-        await self.service.router.update(topology)
+        service, fleet = self.service, self.service.fleet
+        await service.update(topology)
+        self._admin.hear(topology)
         await self._publish_health()
-        return self.service.router.readiness
+        return Readiness(
+            fleet.ready, fleet.warm, fleet.warm_up_failure, fleet.released, service.demand, self._admin.order
+        )
 
     async def drain(self, timeout: float) -> None:
         """Refuse new requests, and give those that were accepted time to finish."""
@@ -92,7 +101,7 @@ class GatewayServer:
             # gRPC sends GOAWAY only as it stops, which also closes its port. A second server takes the port over, so
             # that health, `status` and jobs' results are still answered.
             stopping = asyncio.create_task(self._grpc.stop(timeout))
-            had_jobs = self.jobs.info().jobs
+            had_jobs = self.service.open_jobs.total()
             await self._serve_while_draining()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.service.idle.wait(), timeout)
@@ -113,7 +122,7 @@ class GatewayServer:
 
     async def _serve_grpc(self, port: int, options: Sequence[tuple[str, int]] = ()) -> tuple[grpc.aio.Server, int]:
         config, credentials = self._config, self._credentials
-        api = GrpcApi(self.service, self.jobs, credentials, config.send_timeout)
+        api = GrpcApi(self.service, self.jobs, self._admin, credentials, config.send_timeout)
         guards = [RequireToken(credentials.identify)]
         server = grpc.aio.server(handlers=[api.handler()], interceptors=guards, options=[*OPTIONS, *options])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)

@@ -1,4 +1,4 @@
-"""What the controller knows of the workers, as plain data for the gateway."""
+"""What the controller and the gateway tell each other, as plain data. The command's process carries it between them."""
 
 from dataclasses import dataclass, field
 
@@ -7,9 +7,27 @@ from ..protos.v1.api_pb2 import Worker
 
 @dataclass(frozen=True)
 class Replica:
+    """One that has loaded."""
+
     stage: str
     address: str
     workers: tuple[Worker, ...] = ()
+    leaving: bool = False  # it takes no more work, and ends once the gateway has released it
+    stopping: bool = False  # it is still at work that nobody waits for
+
+    @property
+    def number(self) -> int:
+        return self.workers[0].replica if self.workers else 0
+
+
+@dataclass(frozen=True)
+class Coming:
+    """One that has not."""
+
+    stage: str
+    number: int
+    state: str  # waiting, starting or loading
+    loaded: float = 0.0  # the share of its layers
 
 
 @dataclass(frozen=True)
@@ -19,13 +37,31 @@ class StartFailure:
 
 
 @dataclass(frozen=True)
+class ScaleOrder:
+    id: str
+    replicas: dict[str, int]  # by stage
+    refusal: str | None = None  # in the answer
+
+
+@dataclass(frozen=True)
 class Topology:
-    replicas: tuple[Replica, ...] = ()  # those that are loaded
-    complete: bool = False  # whether that is all of them
+    replicas: tuple[Replica, ...] = ()
+    complete: bool = False  # whether those are all that are desired, and no more
     notices: tuple[str, ...] = ()
     failures: dict[str, StartFailure] = field(default_factory=dict)  # by stage: why a replica does not start
     restarts: dict[str, int] = field(default_factory=dict)
     last_faults: dict[str, str] = field(default_factory=dict)  # by stage
+    coming: tuple[Coming, ...] = ()
+    spares: int = 0  # that are ready
+    desired: dict[str, int] = field(default_factory=dict)  # replicas, by stage
+    answer: ScaleOrder | None = None  # to the gateway's latest order
+    has_served: bool = False  # through this gateway or an earlier one
+
+    @property
+    def loaded(self) -> float:
+        """The share of the replicas' layers."""
+        shares = [one.loaded for one in self.coming] + [1.0] * len(self.replicas)
+        return sum(shares) / len(shares) if shares else 0.0
 
 
 @dataclass(frozen=True)
@@ -33,5 +69,8 @@ class Readiness:
     """What the gateway knows in return."""
 
     serving: bool = False
-    warm: int = 0  # replicas
+    warm: frozenset[str] = frozenset()  # the addresses of the replicas that it gives work to
     failure: str | None = None  # of a warm-up
+    released: frozenset[str] = frozenset()  # those that are leaving, and have no work left
+    demand: int = 0  # outputs that have a denoiser or wait for one
+    order: ScaleOrder | None = None

@@ -1,7 +1,7 @@
 """Carries out a plan: reads one rank's weights and puts them in the model."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -24,10 +24,16 @@ LARGE_LAYER = 1 << 20  # weights. Smaller layers leave too little on the heap to
 
 
 @torch.no_grad()
-def fill(plan: Plan, device: torch.device, home: torch.device | None = None) -> LoadReport:
+def fill(
+    plan: Plan,
+    device: torch.device,
+    home: torch.device | None = None,
+    on_layers: Callable[[int], None] = lambda _: None,
+) -> LoadReport:
     """Everything is read before the model is touched, so a failure leaves it as it was.
 
-    With a `home`, each layer is made ready on the device and then kept there instead.
+    With a `home`, each layer is made ready on the device and then kept there instead. `on_layers` hears how many more
+    have been read.
     """
     home = home or device
     if plan.checkpoint.fetch:
@@ -38,6 +44,7 @@ def fill(plan: Plan, device: torch.device, home: torch.device | None = None) -> 
     for names in _siblings(plan):
         stock = all(_stays_stock(plan.layers[name]) for name in names)
         weights = {name: _read_layer(plan.layers[name], home if stock else device) for name in names}
+        on_layers(len(names))
         if stock:
             tensors |= {join(name, leaf): t for name, weight in weights.items() for leaf, t in weight.tensors.items()}
             continue

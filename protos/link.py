@@ -1,12 +1,12 @@
 """The calling end of a stage's port. Light to import: no torch."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 
 import grpc
 
-from .internal.stage_pb2 import FetchRequest, RunRequest, RunResponse
+from .internal.stage_pb2 import FetchRequest, LoadRequest, LoadResponse, RunRequest, RunResponse
 from .internal.stage_pb2_grpc import StageServiceStub
 from .transport import CHANNEL_OPTIONS, DIRECT, bearer
 from .wire import Assembler
@@ -24,10 +24,18 @@ class StageLink:
         # A call keeps its argument for as long as it is open. This one's is a list that sending empties, so that an
         # upload is not kept again for each result that is held.
         self._run = self._channel.unary_stream(RUN, list.pop, RunResponse.FromString)
+        self.open_runs = 0  # those that work, and those that hold a result
 
     def run(self, request: RunRequest) -> grpc.aio.UnaryStreamCall:
         with _connection():
-            return self._run([request.SerializeToString()], metadata=self._metadata)
+            call = self._run([request.SerializeToString()], metadata=self._metadata)
+        self.open_runs += 1
+        call.add_done_callback(self._run_ended)
+        return call
+
+    async def load(self, messages: AsyncIterator[LoadRequest]) -> LoadResponse:
+        with _connection():
+            return await self._stub.Load(messages, metadata=self._metadata)
 
     async def next_event(self, call: grpc.aio.UnaryStreamCall) -> RunResponse:
         with _connection():
@@ -51,6 +59,9 @@ class StageLink:
 
     async def close(self) -> None:
         await self._channel.close()
+
+    def _run_ended(self, call: object) -> None:
+        self.open_runs -= 1
 
 
 @contextmanager

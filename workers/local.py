@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -34,13 +35,20 @@ class LocalPipeline:
         options: ModelOptions | Model,
         device: torch.device | str = "cpu",
         check: Callable[[ModelInfo], object] | None = None,
+        on_load: Callable[[float], None] = lambda share: None,
     ) -> None:
         device = torch.device(device)
         self.model = options if isinstance(options, Model) else Model(options, device.type)
         check_fit(preflight(self.model, {}, Target.of(device)), device, bool(self.model.options.offload))
         if check:
             check(self.model.info)
-        self.stages = {name: load_stage(self.model, name, device) for name in STAGES}
+
+        def report(before: int, share: float) -> None:
+            on_load((before + share) / len(STAGES))
+
+        self.stages = {
+            name: load_stage(self.model, name, device, on_load=partial(report, n)) for n, name in enumerate(STAGES)
+        }
 
     def generate(self, request: GenerateRequest) -> LocalResult:
         def on_step(step: int, steps: int, finite: bool, prediction: bytes = b"", cached_steps: int = 0) -> None:

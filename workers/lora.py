@@ -3,8 +3,9 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 
@@ -15,13 +16,14 @@ from ..loader.files.hub import Source
 from ..loader.lora.changes import Change
 from ..loader.lora.file import open_adapter, read_changes
 from ..loader.lora.layers import AdaptedModel
-from ..loader.lora.load import load_adapter
+from ..loader.lora.load import Adapter, load_adapter
 from ..loader.lora.match import Matched, match_changes
 from ..loader.planning.plan import Plan
 from ..loader.planning.report import by_reason
 from ..protos.v1.api_pb2 import GenerateRequest
 from .families.components import Role
 from .model import Model
+from .rpc.engine import AdapterReport
 
 log = logging.getLogger(__name__)
 
@@ -47,54 +49,92 @@ def check_adapters(model: Model, plans: Mapping[str, Plan]) -> None:
             log.warning("LoRA %s: %s", option.label, line)
 
 
+@dataclass(frozen=True)
+class Part:
+    """One file of an adapter, as one rank holds it."""
+
+    option: LoraOption
+    by_component: dict[str, Adapter]
+    unused: dict[str, str]  # keys, and why
+
+
 class Adapters:
-    """Those of `--lora` at first. Others may be added and removed between requests."""
+    """Those of `--lora`, which are always part of the models, and added ones, which are only while they are used.
+
+    So adding an adapter changes nothing, not even the compiled code, for a request that does not name it.
+    """
 
     def __init__(self, model: Model, plans: Mapping[str, Plan], device: torch.device) -> None:
         """`plans` has this stage's components, already filled."""
         self.model, self.plans, self.device = model, plans, device
         compiled = model.family.named(Role.DENOISER) if model.options.compiles(device.type) else []
         self.components = {name: AdaptedModel(plan, device, name in compiled) for name, plan in plans.items()}
-        self.options: dict[str, LoraOption] = {}
-        self.unused: dict[str, set[str]] = {}
-        self.selected: dict[str, float] | None = None
+        self.fixed: dict[str, Part] = {}
         for index, option in enumerate(model.options.adapters):
-            # A request cannot name an unnamed adapter: the colon ends a name there.
-            self.add(option.name or f":{index}", option)
+            with _naming(option):  # a request cannot name an unnamed adapter: the colon ends a name there
+                self.fixed[option.name or f":{index}"] = self._load(option)
+        self.added: dict[str, list[Part]] = {}  # by NAME@VERSION
+        self.selected: dict[str, float] | None = None
+        self._attach(self.fixed)
 
     @property
     def summary(self) -> str:
-        files = (f"{option.name}=" * bool(option.name) + option.label for option in self.options.values())
+        options = [part.option for part in self.fixed.values()]
+        files = (f"{option.name}=" * bool(option.name) + option.label for option in options)
         changed = sum(len(component.changed()) for component in self.components.values())
-        unused = sum(map(len, self.unused.values()))
+        unused = sum(len(part.unused) for part in self.fixed.values())
         return f"{', '.join(files)} ({changed} layers{f', {unused} unused' if unused else ''})"
 
-    def add(self, name: str, option: LoraOption) -> None:
-        """All of it is read before any model is touched."""
-        with _naming(option):
-            parts = match_adapter(self.model, option, self.plans)
-            loaded = {key: load_adapter(part, self.plans[key], self.device) for key, part in parts.items()}
-        self.selected = None
-        for key, adapter in loaded.items():
-            self.components[key].add(name, adapter)
-        self.options[name], self.unused[name] = option, {key for part in parts.values() for key in part.unused}
+    def add(self, name: str, options: Sequence[LoraOption]) -> AdapterReport:
+        parts = self.added[name] = [self._load(option) for option in options]
+        return AdapterReport(
+            nbytes=sum(one.nbytes for part in parts for one in part.by_component.values()),
+            changed=[
+                sum(len(one.branches) + len(one.differences) for one in part.by_component.values()) for part in parts
+            ],
+            unused=list(by_reason("unused", {key: why for part in parts for key, why in part.unused.items()})),
+        )
 
     def remove(self, name: str) -> None:
-        del self.options[name], self.unused[name]
-        self.selected = None
-        for component in self.components.values():
-            component.remove(name)
+        del self.added[name]
+        if f"{name}:0" in (self._attached or ()):
+            self._attach(self.fixed)
+            for component in self.components.values():  # or the layers' branches would keep its memory
+                component.select({})
 
     def select(self, request: GenerateRequest) -> None:
         """Called before every request."""
         asked = lora_weights(request)
-        weights = {name: o.weight * (asked.get(name, 0.0) if o.name else 1.0) for name, o in self.options.items()}
+        parts = dict(self.fixed)
+        weights = {key: p.option.weight * (asked.get(key, 0.0) if p.option.name else 1.0) for key, p in parts.items()}
+        for name in sorted(asked.keys() & self.added.keys()):
+            for index, part in enumerate(self.added[name]):
+                parts[f"{name}:{index}"], weights[f"{name}:{index}"] = part, part.option.weight * asked[name]
         if weights == self.selected:
             return
         self.selected = None  # running out of memory midway must not leave a mixture that passes for the last choice
+        if parts.keys() != self._attached:
+            self._attach(parts)
         for component in self.components.values():
             component.select(weights)
         self.selected = weights
+
+    def labels(self, request: GenerateRequest) -> list[list[str | None]]:
+        """For an output's metadata: the name and the files of each added adapter that a request names."""
+        parts = (part for name in lora_weights(request) for part in self.added.get(name, ()))
+        return [[part.option.name, part.option.label] for part in parts]
+
+    def _load(self, option: LoraOption) -> Part:
+        matched = match_adapter(self.model, option, self.plans)
+        loaded = {key: load_adapter(part, self.plans[key], self.device) for key, part in matched.items()}
+        return Part(option, loaded, {key: why for part in matched.values() for key, why in part.unused.items()})
+
+    def _attach(self, parts: Mapping[str, Part]) -> None:
+        self.selected = None
+        self._attached: Set[str] | None = None
+        for name, component in self.components.items():
+            component.attach({key: part.by_component[name] for key, part in parts.items()})
+        self._attached = parts.keys()
 
 
 def match_adapter(model: Model, option: LoraOption, plans: Mapping[str, Plan]) -> dict[str, Matched]:

@@ -70,9 +70,10 @@ class Batch:
         return {**self.defaults, **task.row.options, "seed": task.seed}
 
     def _generate(self, task: Task, stop: threading.Event) -> Result:
+        options: dict[str, Any] = {"priority": "low"} | self._options(task)
         while True:
             try:
-                return self.client.generate(task.row.prompt, **self._options(task))
+                return self.client.generate(task.row.prompt, **options)
             except RequestError as error:
                 # Running out of memory has the same status, and waiting would not cure that.
                 crowded = error.code() == StatusCode.RESOURCE_EXHAUSTED and QUEUE_FULL in error.details()

@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ...api.options import PICTURES
+from ...api.request import lora_weights
 from ...protos.v1.api_pb2 import InfoResponse
+from ..exchange import build_request
 from .manifest import OUTPUT_NAME, Manifest, identity
 from .prompts import Row
 
@@ -49,9 +51,10 @@ def pending_tasks(
     model: Mapping[str, str],
     manifest: Manifest,
     names: Sequence[str | None] | None = None,
+    loras: Mapping[str, str] = {},
 ) -> list[Task]:
-    """The rows that are not done yet with this request, this model and this name."""
-    keys, names, tasks = _keys(rows, defaults), names or [None] * len(rows), []
+    """The rows that are not done yet with this request, this model, this name and these versions of added LoRAs."""
+    keys, names, tasks = _keys(rows, defaults, loras), names or [None] * len(rows), []
     numbers = _numbers(list(map(identity, keys, names)), manifest)
     for row, key, name, number in zip(rows, keys, names, numbers, strict=True):
         entry = manifest.entries.get(number)
@@ -70,7 +73,7 @@ def _same(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
     return all(one[fact] == other[fact] for fact in one.keys() & other.keys())
 
 
-def _keys(rows: Sequence[Row], defaults: Mapping[str, Any]) -> list[str]:
+def _keys(rows: Sequence[Row], defaults: Mapping[str, Any], loras: Mapping[str, str]) -> list[str]:
     @functools.cache
     def contents(picture: Path) -> str:
         with picture.open("rb") as file:
@@ -80,10 +83,10 @@ def _keys(rows: Sequence[Row], defaults: Mapping[str, Any]) -> list[str]:
         return contents(given) if isinstance(given, Path) else list(map(contents, given))
 
     def key(row: Row) -> str:
-        options = {**defaults, **row.options}
-        return digest(
-            [row.prompt, options | {name: fingerprint(options[name]) for name in PICTURES if name in options}]
-        )
+        options = {name: value for name, value in {**defaults, **row.options}.items() if name != "priority"}
+        options |= {name: fingerprint(options[name]) for name in PICTURES if name in options}
+        used = lora_weights(build_request("", {"use_lora": options.get("use_lora")})) if loras else {}
+        return digest([row.prompt, options, *(loras[name] for name in used if name in loras)])
 
     return list(map(key, rows))
 

@@ -1,10 +1,11 @@
 """The HTTP application: the API's routes, what a server says of itself, and the page."""
 
 import time
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI
+from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -15,7 +16,7 @@ from starlette.staticfiles import StaticFiles
 from ...api.config import Config
 from ...api.messages import plain
 from ...api.model_info import ModelInfo
-from ...api.options import OPTIONS
+from ...api.options import OPTIONS, PRIORITIES
 from ..credentials import Credentials
 from ..jobs.queue import Jobs
 from ..service import Service
@@ -45,7 +46,7 @@ class _App(FastAPI):
 def make_app(service: Service, jobs: Jobs, credentials: Credentials, config: Config, grpc_port: int) -> FastAPI:
     app = _App(
         title="Quadtone",
-        version=service.info().version,
+        version=version("quadtone"),
         docs_url=None,  # these two pages load their scripts from elsewhere
         redoc_url=None,
         exception_handlers=HANDLERS,
@@ -56,8 +57,8 @@ def make_app(service: Service, jobs: Jobs, credentials: Credentials, config: Con
     errors: dict[int | str, Any] = {
         status: {"model": ErrorBody, "description": "An error"} for status in ("4XX", "5XX")
     }
-    described = [Depends(HTTPBearer(auto_error=False))] if credentials.token else []  # the guard checks it
-    own = _server_routes(service, jobs, grpc_port)
+    described = [Depends(HTTPBearer(auto_error=False))] if credentials.required else []  # the guard checks it
+    own = _server_routes(service, grpc_port)
     for routes in (image_routes(service), video_routes(service, jobs), job_routes(service, jobs), own):
         app.include_router(routes, responses=errors, dependencies=described)
 
@@ -70,7 +71,7 @@ def make_app(service: Service, jobs: Jobs, credentials: Credentials, config: Con
     return app
 
 
-def _server_routes(service: Service, jobs: Jobs, grpc_port: int) -> APIRouter:
+def _server_routes(service: Service, grpc_port: int) -> APIRouter:
     routes = APIRouter(tags=["server"])
     model = {"id": service.model.name, "object": "model", "created": int(time.time()), "owned_by": "quadtone"}
 
@@ -84,9 +85,10 @@ def _server_routes(service: Service, jobs: Jobs, grpc_port: int) -> APIRouter:
         return model
 
     @routes.get("/v1/info")
-    async def info() -> dict[str, Any]:
+    async def info(http: Request) -> dict[str, Any]:
         """gRPC's Info, and the options that this model takes."""
-        return plain(jobs.info()) | {"grpc_port": grpc_port, "fields": _fields(service.model)}
+        info = service.info(http.state.caller)
+        return plain(info) | {"grpc_port": grpc_port, "fields": _fields(service.model, list(info.loras))}
 
     @routes.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> PlainTextResponse:
@@ -95,7 +97,7 @@ def _server_routes(service: Service, jobs: Jobs, grpc_port: int) -> APIRouter:
     return routes
 
 
-def _fields(model: ModelInfo) -> dict[str, dict[str, Any]]:
+def _fields(model: ModelInfo, loras: list[str]) -> dict[str, dict[str, Any]]:
     """What a form needs to know of each option."""
     side, frames = {"min": model.size_step, "max": model.max_side, "step": model.size_step}, model.frames
     narrowed: dict[str, dict[str, Any]] = {
@@ -104,7 +106,8 @@ def _fields(model: ModelInfo) -> dict[str, dict[str, Any]]:
         "frames": {"min": frames[0], "max": frames[-1], "step": frames.step},
         "format": {"choices": model.all_formats},
         "scheduler": {"choices": model.schedulers},
-        "use_lora": {"choices": model.loras},
+        "use_lora": {"choices": loras},
+        "priority": {"choices": PRIORITIES},
         "image": {"repeated": bool(model.image and model.image.most > 1)},
     }
     return {

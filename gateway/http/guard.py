@@ -59,7 +59,7 @@ class Guard:
         # Browsers send the first only to secure addresses. It is right even behind a proxy that changes Host.
         if site not in ("same-origin", "none") if site else origin and origin.partition("://")[2] != host:
             raise Forbidden("another site's page may not call this server; call it from that site's own server")
-        if not (self.credentials.token or self.config.allow_unauthenticated or _cannot_be_rebound(host)):
+        if not (self.credentials.required or self.config.allow_unauthenticated or _cannot_be_rebound(host)):
             raise Forbidden(
                 f"a server with no token answers only as localhost or by its address, not as '{host:.60}'. "
                 "Give it a token, or pass --allow-unauthenticated"

@@ -19,8 +19,8 @@ from ...api.options import STILL_FORMATS
 from ...api.request import has_pictures
 from ...protos.v1.api_pb2 import GenerateRequest, Preview
 from ...protos.wire import CHUNK
-from ..credentials import Caller
 from ..generation import Generation
+from ..keys import Caller
 from ..service import Service
 from .reply import EVENT_STREAM, Reply, Writer
 from .translate import BODY, Asked, read_request

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ...protos.v1.api_pb2 import Job, Preview, Progress
 from .. import generation
-from ..credentials import Caller
+from ..keys import Caller
 
 BACKLOG = 64  # updates kept for a watcher that reads slowly. It misses the older ones
 

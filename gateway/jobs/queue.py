@@ -12,10 +12,10 @@ from pathlib import Path
 from ...api.config import Config
 from ...api.errors import InvalidRequest, KeyReused, NoResult, NotFound, QueueFull
 from ...protos.transport import QUEUE_FULL
-from ...protos.v1.api_pb2 import GenerateRequest, InfoResponse, Job, Output, Preview, Progress
+from ...protos.v1.api_pb2 import GenerateRequest, Job, Output, Preview, Progress
 from ...protos.wire import CHUNK
-from ..credentials import Caller
-from ..service import Service
+from ..keys import Caller
+from ..service import Service, ticket_for
 from .runner import JobRunner
 from .store import Identity, JobStore
 
@@ -33,11 +33,6 @@ class Jobs:
         self.close = self._runner.close
         service.metrics.jobs.set_function(lambda: len(self._runner.live))
 
-    def info(self) -> InfoResponse:
-        info = self._service.info()
-        info.jobs = len(self._runner.live)
-        return info
-
     async def submit(self, request: GenerateRequest, caller: Caller, idempotency_key: str = "") -> Job:
         """Once this returns, the job is on the disk."""
         if len(idempotency_key) > LONGEST_KEY:
@@ -47,9 +42,8 @@ class Jobs:
         identity = Identity(caller.name, idempotency_key or None, digest)
         if job := await self._known(identity):
             return job
-        settings = await self._service.resolve(request)
         # Shielded, so that a caller who hangs up cannot leave a job that is stored and not started.
-        return await asyncio.shield(self._accept(request, settings, caller, identity))
+        return await asyncio.shield(self._submit(request, caller, identity))
 
     async def get(self, id: str, caller: Caller) -> Job:
         live = self._runner.live.get(id)
@@ -109,21 +103,28 @@ class Jobs:
         jobs = await self._runner.on_disk(self._store.page, caller.name, limit + 1, after, oldest_first, format)
         return [self._status(job) for job in jobs[:limit]], len(jobs) > limit
 
-    async def _accept(
-        self, request: GenerateRequest, settings: GenerateRequest, caller: Caller, identity: Identity
-    ) -> Job:
+    async def _submit(self, request: GenerateRequest, caller: Caller, identity: Identity) -> Job:
+        versions = self._service.lora_versions(request, caller)
+        with self._service.loras.holding(versions):
+            settings = await self._service.resolve(request, caller, versions)
+            if (priority := ticket_for(request, caller).priority) != "normal":
+                settings.priority = priority
+            job = Job(state="queued", request=settings, model=self._service.model.name, lora_versions=versions)
+            return await self._accept(request, job, caller, identity)
+
+    async def _accept(self, request: GenerateRequest, job: Job, caller: Caller, identity: Identity) -> Job:
         async with self._accepting:
-            if job := await self._known(identity):
-                return job
+            if known := await self._known(identity):
+                return known
+            self._service.check_key(caller)
             if len(self._runner.live) >= self._config.max_jobs:
                 raise QueueFull(f"{QUEUE_FULL} of jobs ({self._config.max_jobs}); try again later")
             data, limit = _bytes(request), self._config.job_storage_mib << 20
             if len(data) + await self._runner.on_disk(self._store.unended_bytes) > limit:
                 raise QueueFull(f"{QUEUE_FULL} of jobs' uploads (job_storage_mib); try again later")
-            id, model = f"job_{secrets.token_hex(12)}", self._service.model.name
-            job = Job(id=id, state="queued", request=settings, model=model, created_at=time.time())
+            job.id, job.created_at = f"job_{secrets.token_hex(12)}", time.time()
             await self._runner.on_disk(self._store.add, job, identity, data)
-            self._runner.start(job, caller)
+            self._runner.start(job, caller.name)
             return self._status(job)
 
     async def _known(self, identity: Identity) -> Job | None:

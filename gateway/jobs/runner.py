@@ -14,9 +14,8 @@ from ...api.config import Config
 from ...api.errors import DiskFull, InvalidRequest, ServiceError, StageFailed, Unavailable
 from ...api.events import Finished
 from ...protos.v1.api_pb2 import GenerateRequest, Job, Progress
-from ..credentials import Caller
-from ..pool import Pool
-from ..service import Service
+from ..keys import Caller
+from ..service import Service, ticket_for
 from .live import LiveJob
 from .store import JobStore
 
@@ -33,18 +32,20 @@ class JobRunner:
     def __init__(self, service: Service, store: JobStore, config: Config) -> None:
         self._service, self._store, self._config = service, store, config
         self._thread = ThreadPoolExecutor(1, "jobs")
-        self._turns = Pool(range(service.width))  # enough to fill the pipeline, so other requests wait behind few jobs
         self.live: dict[str, LiveJob] = {}
         for job, owner in store.unended():
-            self.start(job, Caller(owner))
+            self.start(job, owner)
         self._sweeper = asyncio.create_task(self._sweep())
 
     async def on_disk(self, call: Callable[..., T], *arguments: Any) -> T:
         """The store's calls take turns on one thread."""
         return await asyncio.wrap_future(self._thread.submit(call, *arguments))
 
-    def start(self, job: Job, caller: Caller) -> None:
-        live = self.live[job.id] = LiveJob(job, caller)
+    def start(self, job: Job, owner: str) -> None:
+        """Its key's limits were applied when it was accepted."""
+        live = self.live[job.id] = LiveJob(job, Caller(owner))
+        self._service.open_jobs[owner] += 1
+        self._service.loras.keep(job.lora_versions.values())
         live.task = asyncio.create_task(self._run(live))
 
     async def cancel(self, live: LiveJob) -> None:
@@ -56,6 +57,7 @@ class JobRunner:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        self._service.open_jobs.clear()
         await self.on_disk(self._store.close)
         self._thread.shutdown()
 
@@ -63,15 +65,12 @@ class JobRunner:
         def queued(place: int) -> None:
             live.publish(Progress(stage="queued", queue_position=place, request_id=live.job.id))
 
-        turn = await self._turns.acquire(queued)
-        try:
+        async with self._service.job_slots.take(ticket_for(live.job.request, live.caller), queued):
             while not live.ended:
                 if self._service.ready:
                     await self._attempt(live)
                 if not live.ended:
                     await asyncio.sleep(PAUSE)
-        finally:
-            self._turns.release(turn)
         await self._expire()
 
     async def _attempt(self, live: LiveJob) -> None:
@@ -93,8 +92,8 @@ class JobRunner:
             request = GenerateRequest.FromString(await self.on_disk(self._store.request, job))
         except (OSError, DecodeError) as error:
             raise StageFailed(f"its stored request cannot be read: {getattr(error, 'strerror', error)}") from None
-        request.seed = job.request.seed
-        async with self._service.generate(request, live.caller, job.id, len(job.outputs)) as generation:
+        request.MergeFrom(GenerateRequest(seed=job.request.seed, priority=job.request.priority or None))
+        async with self._service.generate(request, live.caller, job) as generation:
             if generation.request != job.request:
                 raise InvalidRequest("the model's defaults have changed since the job was accepted")
             async for event in generation:
@@ -127,6 +126,8 @@ class JobRunner:
                 live.stored(job)
                 if live.ended:
                     del self.live[job.id]
+                    self._service.open_jobs[live.caller.name] -= 1
+                    self._service.loras.let_go(job.lora_versions.values())
 
         await asyncio.shield(save())
 

@@ -62,7 +62,7 @@ class AdaptedTensor:
 
 
 class AdaptedModel:
-    """The adapters of one rank's share of one model. They come and go one at a time.
+    """The adapters of one rank's share of one model.
 
     With `fixed_shape`, every layer computes the same shapes whatever is selected, and so does that layer of every other
     block. Compiled code is then shared among blocks and reused among requests.
@@ -75,14 +75,9 @@ class AdaptedModel:
         self.tensors: dict[str, AdaptedTensor] = {}
         self.padding: dict[str, Branch] = {}
 
-    def add(self, name: str, adapter: Adapter) -> None:
-        """Call `select` before the model next runs."""
-        self.adapters[name] = adapter
-        self._arrange()
-
-    def remove(self, name: str) -> None:
-        """Call `select` before the model next runs."""
-        del self.adapters[name]
+    def attach(self, adapters: Mapping[str, Adapter]) -> None:
+        """In place of those before. Call `select` before the model next runs."""
+        self.adapters = dict(adapters)
         self._arrange()
 
     def select(self, weights: Mapping[str, float]) -> None:

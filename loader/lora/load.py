@@ -29,6 +29,11 @@ class Adapter:
     branches: dict[str, Branch]  # by layer, on the device
     differences: dict[str, Tensor]  # by the name of any other tensor, on the host
 
+    @property
+    def nbytes(self) -> int:
+        on_device = (tensor for branch in self.branches.values() for tensor in branch.tensors())
+        return sum(tensor.nbytes for tensor in (*on_device, *self.differences.values()))
+
 
 @torch.no_grad()
 def load_adapter(matched: Matched, plan: Plan, device: torch.device) -> Adapter:

@@ -61,9 +61,34 @@ def test_an_impossible_layout_says_what_is_needed_and_what_there_is():
 
 
 def test_a_group_shares_a_node_when_it_fits_on_one():
-    [group] = lay_out(load_config(tp=4).stages, 4).groups
+    [group] = lay_out(load_config(tp=4).stages, 4).groups.values()
     small, large, head = {"GPU": 2, "CPU": 8}, {"GPU": 4, "CPU": 8}, {"CPU": 0}
     assert strategy(group, [small, small, large], [small, small, large]) == "STRICT_PACK"
     assert strategy(group, [small, small], [small, small]) == "PACK"
     assert strategy(group, [head], [head]) == "STRICT_PACK"
     assert strategy(group, [head, small], [head, small]) == "PACK"
+
+
+def test_room_is_kept_for_max_replicas():
+    config = load_config(max_replicas=4)
+    layout = lay_out(config.stages, 4, config.largest_stages)
+    assert layout.resized({"denoise": 4}).total("GPU") == 4
+    assert lay_out(config.stages, 4).resized({"denoise": 4}).total("GPU") == 6
+
+
+def test_resizing_moves_no_replica_and_frees_what_is_left_empty():
+    layout = lay_out(load_config(tp=2, replicas=2).stages, 4)
+    larger = layout.resized({"denoise": 3, "decode": 2})
+    assert larger.replicas[: len(layout.replicas)] == layout.replicas
+    assert {index: larger.groups[index] for index in layout.groups} == layout.groups
+    assert larger.total("GPU") == 6
+    assert larger.resized({"denoise": 2, "decode": 1}).groups == layout.groups
+
+
+def test_a_stage_keeps_to_its_node_group():
+    stages = load_config(stages={name: {"node_group": name, "gpu_share": 0.5} for name in ("encode", "decode")}).stages
+    layout, node = lay_out(stages, 3), {"GPU": 4, "CPU": 4}
+    assert cards(layout) == ["dec", "den", "enc"]
+    encoders, decoders = (node | {f"ray.io/node-group={name}": 1} for name in ("encode", "decode"))
+    assert shortfall(layout, [encoders, decoders]) is None
+    assert shortfall(layout, [encoders, node]) == "no node has the label ray.io/node-group=decode"

@@ -75,9 +75,11 @@ def test_a_step_that_never_ends_fails_health_and_then_the_request(client):
 
 
 @pytest.mark.usefixtures("client")
-def test_no_request_is_lost_or_changed_when_actors_are_killed_or_frozen(deployment):
+def test_no_request_is_lost_or_changed_when_actors_are_killed_or_frozen(deployment, tmp_path):
     chaos = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "chaos.py"))
     faults = [("denoise 1", "freeze"), ("gateway", "kill"), ("denoise 0", "kill"), ("controller", "kill")]
-    recoveries = list(chaos["disturb"](deployment, faults))
+    for file in (loras := [tmp_path / "first.safetensors", tmp_path / "second.safetensors"]):
+        file.write_text(file.stem)
+    recoveries = list(chaos["disturb"](deployment, faults, loras))
     assert [(one.victim, one.fault) for one in recoveries] == faults
     assert recoveries[0].requests < recoveries[-1].requests

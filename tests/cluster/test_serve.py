@@ -6,6 +6,7 @@ import ipaddress
 import json
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -131,7 +132,17 @@ def test_sigterm_finishes_the_request_and_leaves_no_process(own_server):
     assert "Traceback" not in server.log.read_text()
 
 
-def test_ctrl_c_while_starting_leaves_no_process(tiny_flux, tmp_path):
+def test_serve_says_what_it_is_doing_and_ends_with_a_command_that_works(server, tmp_path):
+    log = until(lambda: (text := server.log.read_text()).count("Try: ") and text)
+    assert "Checking " in log.splitlines()[0]
+    assert log.index("Starting a private Ray") < log.index("is loading") < log.index("Serving")
+    command = shlex.split(re.search("Try: quadtone (.*)", log)[1])
+    run(*command, "--size", "32x32", "--steps", 1, cwd=tmp_path, check=True)
+    assert (tmp_path / "out.png").exists()
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_signal_while_starting_leaves_no_process_or_folder(tiny_flux, tmp_path, number, status):
     def workers():
         return [child for child in alive(process.children(recursive=True)) if "RankActor" in name(child)]
 
@@ -144,7 +155,9 @@ def test_ctrl_c_while_starting_leaves_no_process(tiny_flux, tmp_path):
     with started("generate", "a heron", "--model", tiny_flux, log=tmp_path / "log", cwd=tmp_path) as process:
         until(workers, 600)
         children = process.children(recursive=True)
-        os.killpg(process.pid, signal.SIGINT)
-        assert process.wait(120) == 130
-    assert not alive(children)
+        folder = Path(workers()[0].environ()["QUADTONE_PRIVATE_RAY"])
+        assert folder.exists()
+        (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
+        assert process.wait(120) == status
+    until(lambda: not alive(children) and not folder.exists(), 60 if number == signal.SIGKILL else 0)
     assert "Traceback" not in (tmp_path / "log").read_text()

@@ -74,7 +74,9 @@ def test_placement_fits_the_worker_groups_exactly(tmp_path, example, values, gpu
     config = config_of(release, tmp_path)
     groups = [group for group in release.workers for _ in range(group["replicas"])]
     nodes = [
-        {name: int(group["rayStartParams"][f"num-{name.lower()}s"]) for name in ("CPU", "GPU")} for group in groups
+        {name: int(group["rayStartParams"][f"num-{name.lower()}s"]) for name in ("CPU", "GPU")}
+        | {f"{label}={value}": 1 for label, value in group["labels"].items()}
+        for group in groups
     ]
     assert [node["GPU"] for node in nodes] == gpus_by_pod
     assert [int(container(group)["resources"]["limits"].get("nvidia.com/gpu", 0)) for group in groups] == gpus_by_pod
@@ -85,7 +87,7 @@ def test_placement_fits_the_worker_groups_exactly(tmp_path, example, values, gpu
     assert shortfall(layout, nodes) is None
     if config.device == "cuda":
         # Each tensor-parallel group has one pod to itself, and no GPU is idle.
-        assert sorted(map(len, layout.groups)) == sorted(gpus_by_pod)
+        assert sorted(len(group.bundles) for group in layout.groups.values()) == sorted(gpus_by_pod)
         assert lay_out(config.stages, 0) == layout
 
 

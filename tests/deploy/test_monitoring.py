@@ -3,11 +3,13 @@
 import json
 import re
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import yaml
 
 from support.chart import CHART, Release, program
+from support.serving import serving, until
 
 ALERTS, CASES = CHART / "monitoring/alerts.yaml", Path(__file__).with_name("alert_cases.yaml")
 [RULES] = [group["rules"] for group in yaml.safe_load(ALERTS.read_text())["groups"]]
@@ -59,3 +61,23 @@ def test_the_chart_installs_both_for_its_own_release(tmp_path):
     dashboard = json.loads(holder["data"]["default.heron.json"])
     assert dashboard == DASHBOARD | {"title": "Quadtone default.heron", "uid": dashboard["uid"]}
     assert len(DASHBOARD["uid"]) < len(dashboard["uid"]) <= 40  # Grafana's limit
+
+
+def test_every_series_and_label_that_they_name_is_exported():
+    with serving() as (service, client, _):
+        client.generate("a heron")
+        metrics = service.server.service.metrics
+        metrics.topology = replace(metrics.topology, restarts={"denoise": 1})
+        until(lambda: metrics.registry.get_sample_value("quadtone_requests_total", {"code": "OK"}))
+        samples = [sample for family in metrics.registry.collect() for sample in family.samples]
+    for query in QUERIES + [rule["expr"] for rule in RULES]:
+        series = re.findall(r"(quadtone_\w+)\{(.*?)\}", query)
+        assert len(series) == query.count("quadtone_") > 0
+        for name, matchers in series:
+            exported = [sample.labels.items() for sample in samples if sample.name == name]
+            assert exported, name
+            grouped = re.findall(r"\w+", " ".join(re.findall(r"(?:by|without|ignoring) \((.*?)\)", query)))
+            labels = {*grouped, *re.findall(r"(\w+)[=!]", matchers)} - {"job", "instance"}  # Prometheus adds these
+            assert labels <= dict(exported[0]).keys(), query
+            for state in re.findall(r'state="(\w+)"', matchers):
+                assert any(("state", state) in one for one in exported), query

@@ -45,7 +45,7 @@ def test_previews_come_in_order_before_their_output_and_leave_nothing_held(share
 
 
 def test_the_time_left_follows_the_pace_of_the_steps(monkeypatch):
-    clock, now = generation._Clock(generation.Pipeline(None, None, ((8, 8, 0), 3.0)), (8, 8, 0)), 100.0
+    clock, now = generation._Clock(generation.Pipeline(None, None, None, ((8, 8, 0), 3.0)), (8, 8, 0)), 100.0
     monkeypatch.setattr(generation, "time", type("Time", (), {"monotonic": lambda: now}))
     left = []
     for step, seconds in enumerate((0, 9, 2, 2)):

@@ -240,9 +240,9 @@ def test_a_lost_stage_is_retried_without_redoing_what_is_still_held(lost, encode
 
 def test_health_waits_for_a_warm_replica_of_every_stage():
     class SlowToWarm(Gated):
-        def run(self, request, inputs, on_step):
+        def run(self, request, inputs, *hooks):
             assert self.name != "decode" or self.gate.wait(120)
-            return super().run(request, inputs, on_step)
+            return super().run(request, inputs, *hooks)
 
     with serving(engine=SlowToWarm, start=False) as (service, client, pool):
         early = pool.submit(client.generate, "a")
@@ -269,8 +269,8 @@ def test_requests_do_not_wait_for_a_stage_that_cannot_start(monkeypatch):
 
 def test_requests_do_not_wait_for_a_replica_that_cannot_warm_up(monkeypatch):
     class Faulty(FakeStage):
-        def run(self, request, inputs, on_step):
-            return super().run(request, inputs, on_step) if self.name != "decode" else 1 / 0
+        def run(self, request, inputs, *hooks):
+            return super().run(request, inputs, *hooks) if self.name != "decode" else 1 / 0
 
     monkeypatch.setattr(exchange, "PATIENCE", 0)
     monkeypatch.setattr(exchange, "FIRST_CONTACT_PATIENCE", 0)

@@ -18,8 +18,9 @@ from quadtone.api.config import ConfigError
 from quadtone.api.pictures import blank_picture
 from quadtone.cli.main import app
 from quadtone.client import AsyncClient
-from quadtone.gateway.credentials import Caller, Credentials
+from quadtone.gateway.credentials import Credentials
 from quadtone.gateway.jobs.store import JobStore
+from quadtone.gateway.keys import Caller
 from support.fake_stage import INFO
 from support.serving import Gated, LocalService, failure, on_loop, serving, until
 
@@ -119,9 +120,9 @@ def test_watching_cancelling_and_the_limit_on_jobs():
 
 def test_the_next_server_finishes_what_is_left_and_repeats_no_output(shared, tmp_path):
     class Halts(Gated):
-        def run(self, request, inputs, on_step):
+        def run(self, request, inputs, *hooks):
             assert (self.name, request.seed) != ("denoise", 11) or self.gate.wait(120)
-            return super().run(request, inputs, on_step)
+            return super().run(request, inputs, *hooks)
 
     with serving(engine=Halts, state_dir=tmp_path) as (_, client, _):
         ids = [client.submit("a", seed=10, count=3).id]

@@ -177,17 +177,16 @@ def test_adapters_come_and_go_and_leave_the_model_as_it_was(tiny_flux, tmp_path)
     (first, deltas), (second, more) = of_every_kind(state, names), factors(linears(tiny_flux))
     both = {key: delta + 0.5 * more.get(key.removesuffix(".weight"), 0) for key, delta in deltas.items()}
 
-    def output():
-        adapters.select(GenerateRequest(use_lora=["named:2"]))
+    def output(*use_lora):
+        adapters.select(GenerateRequest(use_lora=use_lora))
         return plan.model(**transformer_inputs()).sample
 
     base = output()
-    adapters.add(":0", LoraOption(None, saved(tmp_path / "first.safetensors", first)))
-    adapters.add("named", LoraOption("named", saved(tmp_path / "second.safetensors", second), 0.25))
-    assert relative_error(output(), merged_output(state, both)) < 2e-5
-    adapters.remove("named")
-    assert relative_error(output(), merged_output(state, deltas)) < 2e-5
-    adapters.remove(":0")
+    adapters.add("first@1", [LoraOption("first", saved(tmp_path / "first.safetensors", first))])
+    adapters.add("named@1", [LoraOption("named", saved(tmp_path / "second.safetensors", second), 0.25)])
+    assert relative_error(output("first@1", "named@1:2"), merged_output(state, both)) < 2e-5
+    adapters.remove("named@1")
+    assert relative_error(output("first@1"), merged_output(state, deltas)) < 2e-5
     assert torch.equal(output(), base)
     assert dict(plan.model.named_modules()) == modules
     assert list(map(id, plan.model.parameters())) == list(map(id, parameters))

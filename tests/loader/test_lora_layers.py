@@ -50,7 +50,7 @@ def _dense(folder):
 
 def adapt(plan, source):
     adapted = AdaptedModel(plan, CPU)
-    adapted.add("a", load_adapter(match_changes(read_changes(open_checkpoint(Path(source))), plan), plan, CPU))
+    adapted.attach({"a": load_adapter(match_changes(read_changes(open_checkpoint(Path(source))), plan), plan, CPU)})
     adapted.select({"a": 1})
 
 

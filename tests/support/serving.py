@@ -112,7 +112,7 @@ class LocalService:
     def publish(self, **failures):
         """Do the controller's part, and return the number of replicas that are warm."""
         replicas = tuple(replica for replica, _, _ in self.replicas.values())
-        return on_loop(self.server.update(Topology(replicas, complete=True, failures=failures))).warm
+        return len(on_loop(self.server.update(Topology(replicas, complete=True, failures=failures))).warm)
 
     def addresses(self, stage):
         return [address for address, (replica, _, _) in self.replicas.items() if replica.stage == stage]
@@ -134,11 +134,11 @@ class Gated(fake_stage.FakeStage):
         super().__init__(name)
         self.gate, self.waiting = threading.Event(), threading.Event()
 
-    def run(self, request, inputs, on_step):
+    def run(self, request, inputs, *hooks):
         if request.prompt == f"wait {self.name}":
             self.waiting.set()
             assert self.gate.wait(120)
-        return super().run(request, inputs, on_step)
+        return super().run(request, inputs, *hooks)
 
 
 @contextmanager
@@ -176,6 +176,6 @@ def deploy(fake_delay=None, **settings):
     else:
         ray.cloudpickle.register_pickle_by_value(fake_stage)
         info, load = fake_stage.INFO, functools.partial(fake_stage.load_fake, fake_delay)
-    with Deployment(config, info, load, Credentials()) as deployment:
+    with Deployment(config, info, load, Credentials.read(config)) as deployment:
         deployment.wait_ready()
         yield deployment

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from safetensors.numpy import save
 
+from ...api.lora import unversioned
 from ...api.options import OPTIONS, PREVIEW
 from ...api.picture_files import on_white, picture_file
 from ...api.request import given_options, lora_weights
@@ -44,7 +45,11 @@ class Media:
         if request.format == PREVIEW:
             return self._preview()
         rates = {"frame_rate": self.frame_rate, "sample_rate": self.sound and self.sound.rate}
-        notes = json.dumps(provenance(request, model) | {k: rate for k, rate in rates.items() if rate}, sort_keys=True)
+        rates = {name: rate for name, rate in rates.items() if rate}
+        if model.get("metadata", True):
+            notes = json.dumps(provenance(request, model) | rates, sort_keys=True)
+        else:  # safetensors has no other place for the rates
+            notes = json.dumps({"format_version": FORMAT_VERSION} | rates) if request.format == "safetensors" else ""
         if request.format == "safetensors":
             arrays = {"frames": self.frames} | ({"audio": self.sound.samples} if self.sound else {})
             return save({name: np.ascontiguousarray(array) for name, array in arrays.items()}, {"quadtone": notes})
@@ -65,7 +70,9 @@ def provenance(request: GenerateRequest, model: dict[str, Any]) -> dict[str, Any
     """What made a file. It holds no time or id, so that equal requests give equal bytes."""
     settings = {name: value for name, value in given_options(request).items() if OPTIONS[name].recorded}
     # The adapters that a server has loaded for other requests are not this caller's to know.
-    weights = lora_weights(request)
+    weights = {unversioned(name): weight for name, weight in lora_weights(request).items()}
+    if "use_lora" in settings:
+        settings["use_lora"] = list(map(unversioned, request.use_lora))
     if used := [[name, file] for name, file in model.get("lora", ()) if not name or weights.get(name)]:
         settings["lora"] = used
     return {"format_version": FORMAT_VERSION, **{k: v for k, v in model.items() if k != "lora"}, **settings}

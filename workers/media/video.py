@@ -27,7 +27,7 @@ def encode_mp4(frames: NDArray[np.uint8], frame_rate: int, sound: Sound | None, 
     with tempfile.TemporaryDirectory(prefix="quadtone-") as folder:
         path = Path(folder) / "video.mp4"
         with av.open(str(path), "w", options={"movflags": "+faststart"}) as file:
-            file.metadata["comment"] = comment
+            file.metadata.update({"comment": comment} if comment else {})
             video = file.add_stream("libx264", rate=frame_rate, options=X264)
             video.height, video.width, video.pix_fmt = frames.shape[1], frames.shape[2], "yuv420p"
             if sound is not None:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import secrets
+import time
 import traceback
 from datetime import timedelta
 from pathlib import Path
@@ -17,6 +18,8 @@ from ...protos.transport import is_loopback, listen
 from .mesh import MeshGroups
 
 JOIN_TIMEOUT = timedelta(minutes=10)
+VISIBLE = "HIP_VISIBLE_DEVICES" if torch.version.hip else "CUDA_VISIBLE_DEVICES"
+ALIKE_PATIENCE = 2.0  # seconds for the other ranks to meet the same error
 FOREVER = timedelta(days=3650)
 
 Rendezvous = str | tuple[str, int]  # a file, or a host and port
@@ -45,25 +48,30 @@ def find_store(rendezvous: Rendezvous, size: int) -> dist.Store:
     return dist.TCPStore(*rendezvous, size, False, JOIN_TIMEOUT)
 
 
-def show_peer_gpus(store: dist.Store, rank: int, size: int, node: str) -> torch.device:
+def show_peer_gpus(store: dist.Store, rank: int, size: int, node: str, own: str | None = None) -> torch.device:
     """Let this process see the GPUs of its group's ranks on this node, and return its own. Call it before CUDA starts.
 
-    Ray shows an actor only its own GPU, and NCCL then cannot reach a neighbour's memory.
+    Ray shows an actor only its own GPU, and NCCL then cannot reach a neighbour's memory. A spare sees them all
+    already, and says which is its `own`.
     """
-    variable = "HIP_VISIBLE_DEVICES" if torch.version.hip else "CUDA_VISIBLE_DEVICES"
-    own = os.environ[variable]
-    store.set(f"gpu/{rank}", json.dumps([node, own]))
+    store.set(f"gpu/{rank}", json.dumps([node, own or os.environ[VISIBLE]]))
+    if own:
+        return visible_gpu(own)
     places = [json.loads(store.get(f"gpu/{peer}")) for peer in range(size)]
-    visible = [gpu for where, gpu in places if where == node]
-    os.environ[variable] = ",".join(visible)
-    return torch.device("cuda", visible.index(own))
+    own, os.environ[VISIBLE] = os.environ[VISIBLE], ",".join(gpu for where, gpu in places if where == node)
+    return visible_gpu(own)
+
+
+def visible_gpu(gpu: str) -> torch.device:
+    """The device that this process knows one of the node's GPUs as."""
+    return torch.device("cuda", os.environ[VISIBLE].split(",").index(gpu) if VISIBLE in os.environ else int(gpu))
 
 
 class ReplicaGroup:
     """All the ranks of a replica, as one of them sees them: it hands out work, takes votes and passes on faults.
 
     A rank whose peer is alive but absent hangs, and cannot be interrupted. So collectives have a timeout, and a
-    group is never repaired: after any error it is replaced whole.
+    group is never repaired: after an error that its ranks did not all raise alike, it is replaced whole.
     """
 
     def __init__(self, store: dist.Store, rank: int, mesh: Mesh, device: torch.device, timeout: float) -> None:
@@ -90,6 +98,28 @@ class ReplicaGroup:
         votes = torch.tensor(flags, dtype=torch.int32)
         dist.all_reduce(votes, dist.ReduceOp.MAX, self._control)
         return [bool(vote) for vote in votes]
+
+    def largest(self, number: int) -> int:
+        value = torch.tensor(number)
+        dist.all_reduce(value, dist.ReduceOp.MAX, self._control)
+        return int(value)
+
+    def any_text(self, text: str) -> str:
+        """One rank's text, the same on all, unless all are empty."""
+        if text:
+            self._notes.set(f"text/{self.rank}", text)
+        speaker = self.largest(self.rank if text else -1)
+        return self._notes.get(f"text/{speaker}").decode() if speaker >= 0 else ""
+
+    def failed_alike(self, job: int, place: str) -> bool:
+        """Whether every rank left this job at the same place, so that none is waiting in a collective."""
+        keys, since = [f"failed/{job}/{rank}" for rank in range(dist.get_world_size())], time.monotonic()
+        self._notes.set(keys[self.rank], place)
+        while not self._notes.check(keys):
+            if time.monotonic() - since > ALIKE_PATIENCE:
+                return False
+            time.sleep(0.01)
+        return all(self._notes.get(key).decode() == place for key in keys)
 
     @staticmethod
     def lost_peer(error: BaseException) -> bool:

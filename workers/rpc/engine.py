@@ -1,7 +1,10 @@
 """What a worker needs of a stage. Light to import: no torch."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
+from ...api.lora import LoraOption
 from ...protos.v1.api_pb2 import GenerateRequest, Worker
 from ..errors import NonFinite
 
@@ -13,8 +16,25 @@ class OnStep(Protocol):
         """The steps done and in all, whether the latents are finite, and a prediction if a preview is due."""
 
 
+OnBlock = Callable[[], None]  # called by every rank alike, between a model's blocks. It raises to stop the stage
+
+
+@dataclass(frozen=True)
+class AdapterReport:
+    """What an adapter comes to on one rank."""
+
+    nbytes: int
+    changed: Sequence[int]  # layers, for each of its files
+    unused: Sequence[str] = ()
+
+
 class Engine(Protocol):
-    def run(self, request: GenerateRequest, inputs: bytes, on_step: OnStep) -> bytes: ...
+    def run(self, request: GenerateRequest, inputs: bytes, on_step: OnStep, on_block: OnBlock) -> bytes: ...
+
+    def add_adapter(self, name: str, files: Sequence[LoraOption]) -> AdapterReport:
+        """Requests may then give this name in `use_lora`. It raises a ValueError for a file that does not fit."""
+
+    def remove_adapter(self, name: str) -> None: ...
 
     def describe(self) -> Worker: ...
 

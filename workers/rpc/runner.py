@@ -8,8 +8,11 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ...api.errors import RequestTooLarge, ServiceError, StageFailed, Unavailable, error_named
+from ...api.request import lora_weights
+from ...protos.internal.stage_pb2 import LoadRequest
 from ...protos.v1.api_pb2 import GenerateRequest
-from ..errors import Cancelled, NonFinite, WorkerBroken
+from ..errors import Cancelled, NonFinite, WorkerBroken, place_of
+from .adapters import HeldAdapters
 from .engine import Engine, stop_if_not_finite
 
 if TYPE_CHECKING:
@@ -19,6 +22,9 @@ log = logging.getLogger(__name__)
 
 # A broken rank admits it only after this long, so that the cause reaches the gateway before the group is killed.
 REPORT_GRACE = 1.0
+LOAD = "load"  # the key of a job that loads an adapter. Its request is a LoadRequest, and its result a LoadResponse
+VOTE_INTERVAL = 0.25  # seconds. Between blocks that are quicker than this, a group asks less often whether to stop
+MOST_BLOCKS_UNASKED = 8
 
 
 class Runner:
@@ -26,6 +32,8 @@ class Runner:
 
     def __init__(self, name: str, engine: Engine, group: "ReplicaGroup | None") -> None:
         self.name, self.engine, self.group = name, engine, group
+        self.adapters = HeldAdapters(engine, group)
+        self._jobs = self._moves = 0  # the jobs so far, and the steps and blocks of the latest: equal on every rank
         self._last_progress: float | None = None  # None while idle
         self._key = ""  # of the latest job
         self._broken: tuple[float, str] | None = None
@@ -75,9 +83,10 @@ class Runner:
         stop: Callable[[], bool],
     ) -> bytes:
         """One job. Rank 0's first three arguments count for every rank. Calls must not overlap."""
+        due, stride, asked = 1, 1, time.monotonic()
 
         def on_step(step: int, steps: int, finite: bool, prediction: bytes = b"", cached_steps: int = 0) -> None:
-            self._last_progress = time.monotonic()
+            self._last_progress, self._moves = time.monotonic(), self._moves + 1
             # Ranks must take the same branch, or one waits for ever in the next collective.
             cancelled, wrong = self.group.any(stop(), not finite) if self.group else (stop(), not finite)
             if cancelled:
@@ -85,14 +94,28 @@ class Runner:
             stop_if_not_finite(step, steps, not wrong)
             progress(step, steps, prediction, cached_steps)
 
-        self._key = key
+        def on_block() -> None:
+            nonlocal due, stride, asked
+            self._moves, due, cancelled = self._moves + 1, due - 1, stop() and not self.group
+            if self.group and due <= 0:
+                cancelled, slow = self.group.any(stop(), time.monotonic() - asked > VOTE_INTERVAL)
+                due = stride = max(1, stride // 2) if slow else min(2 * stride, MOST_BLOCKS_UNASKED)
+                asked = time.monotonic()
+            if cancelled:
+                raise Cancelled
+
+        self._key, self._jobs, self._moves = key, self._jobs + 1, 0
         try:
             if self.group is None or self.group.rank == 0:
                 self._last_progress = time.monotonic()
             if self.group:
                 shared_key, request, inputs = self.group.share(key.encode(), request, inputs)
                 self._key = shared_key.decode()
-            return self.engine.run(GenerateRequest.FromString(request), inputs, on_step)
+            if self._key == LOAD:
+                return self.adapters.load(LoadRequest.FromString(request), inputs).SerializeToString()
+            parsed = GenerateRequest.FromString(request)
+            self.adapters.used(lora_weights(parsed))
+            return self.engine.run(parsed, inputs, on_step, on_block)
         except Cancelled:
             raise
         except BaseException as error:  # noqa: BLE001  # a panic in a Rust library is not an Exception
@@ -113,6 +136,14 @@ class Runner:
             failure: ServiceError = RequestTooLarge(f"{self.name} ran out of memory. {advice}. {error}")
         else:
             failure = (Unavailable if workers_fault else StageFailed)(f"{self.name}: {type(error).__name__}: {error}")
-        if workers_fault or self.group:  # after an error on one rank, the others are out of step
+        if workers_fault or not self._in_step(error):
             self._broken = time.monotonic(), str(failure)
         return failure
+
+    def _in_step(self, error: BaseException) -> bool:
+        if self.group is None:
+            return True
+        try:
+            return self.group.failed_alike(self._jobs, repr((self._moves, place_of(error))))
+        except RuntimeError:  # rank 0, which has the store, is gone
+            return False

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -11,13 +11,13 @@ from typing import Any
 import grpc
 
 from ...api.errors import ResultLost, ServiceError
-from ...protos.internal.stage_pb2 import FetchRequest, FetchResponse, RunRequest, RunResponse
+from ...protos.internal.stage_pb2 import FetchRequest, FetchResponse, LoadRequest, LoadResponse, RunRequest, RunResponse
 from ...protos.internal.stage_pb2_grpc import StageServiceServicer, add_StageServiceServicer_to_server
 from ...protos.link import StageLink
 from ...protos.transport import SERVER_OPTIONS, RequireToken, address, bears
 from ...protos.wire import WireError, checksum, chunks
 from ..errors import Cancelled
-from .runner import Runner
+from .runner import LOAD, Runner
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,10 @@ PREDICTION = "@"  # in a key, between that of a job and the step whose predictio
 Event = RunResponse | bytes | ServiceError
 
 
+class _Missing(Exception):
+    """Its arguments are the adapters that a job needs, and that the replica does not hold."""
+
+
 class StageServer(StageServiceServicer):
     """Runs the gateway's jobs one at a time, and holds each result for the next stage to fetch."""
 
@@ -34,6 +38,12 @@ class StageServer(StageServiceServicer):
         self._runner, self._secret, self._executor = runner, secret, executor
         self.held: dict[str, bytes] = {}
         self._turn = asyncio.Lock()  # held until a job really ends, which for a cancelled one may be later
+        self._stop = threading.Event()  # of the latest job
+
+    @property
+    def stopping(self) -> bool:
+        """Whether it is still at work on a job that nobody waits for."""
+        return self._turn.locked() and self._stop.is_set()
 
     async def start(self, host: str) -> str:
         guard = RequireToken(partial(bears, self._secret))
@@ -48,9 +58,12 @@ class StageServer(StageServiceServicer):
 
     async def Run(self, request: RunRequest, context: Any) -> None:
         try:
-            self.held[request.key] = await self._work(request, context)
+            inputs = partial(self._inputs, request)
+            self.held[request.key] = await self._work(request, inputs, context.write)
             await context.write(RunResponse(done=True, slowdowns=self._runner.engine.describe().slowdowns))
             await asyncio.Future()  # until the gateway hangs up
+        except _Missing as missing:
+            await context.write(RunResponse(missing=missing.args))
         except ServiceError as failure:
             log.warning("%s: %s", request.key, failure)
             await context.write(RunResponse(failure_kind=type(failure).__name__, failure=str(failure)))
@@ -66,6 +79,20 @@ class StageServer(StageServiceServicer):
         for chunk in chunks(data):
             yield FetchResponse(chunk=chunk)
 
+    async def Load(self, requests: AsyncIterator[LoadRequest], context: Any) -> LoadResponse:
+        async def files() -> bytes:
+            return b"".join([message.chunk async for message in messages])
+
+        async def ignore(event: RunResponse) -> None:
+            pass
+
+        messages = aiter(requests)
+        try:
+            job = RunRequest(key=LOAD, request=(await anext(messages)).SerializeToString())
+            return LoadResponse.FromString(await self._work(job, files, ignore))
+        except ServiceError as failure:
+            return LoadResponse(failure_kind=type(failure).__name__, failure=str(failure))
+
     async def _inputs(self, request: RunRequest) -> bytes:
         if not request.source_address:
             return b""
@@ -78,7 +105,12 @@ class StageServer(StageServiceServicer):
         finally:
             await link.close()
 
-    async def _work(self, request: RunRequest, context: Any) -> bytes:
+    async def _work(
+        self,
+        request: RunRequest,
+        inputs: Callable[[], Awaitable[bytes]],
+        send: Callable[[RunResponse], Awaitable[None]],
+    ) -> bytes:
         loop, stop = asyncio.get_running_loop(), threading.Event()
         events: asyncio.Queue[Event] = asyncio.Queue()
 
@@ -106,17 +138,20 @@ class StageServer(StageServiceServicer):
 
         await self._turn.acquire()
         try:
+            self._stop = stop
             if refusal := self._runner.refusal():
                 raise refusal
+            if missing := [name for name in request.adapters if name not in self._runner.adapters.sizes]:
+                raise _Missing(*missing)
             # Sent before anything that might kill this process, so that the gateway knows whom to blame.
-            await context.write(RunResponse())
-            self._executor.submit(work, await self._inputs(request))
+            await send(RunResponse())
+            self._executor.submit(work, await inputs())
         except BaseException:
             self._turn.release()
             raise
         try:
             while isinstance(event := await self._next(events, request.key), RunResponse):
-                await context.write(event)
+                await send(event)
         finally:
             stop.set()
         if isinstance(event, ServiceError):

@@ -4,7 +4,7 @@ import torch
 
 from ..model import Model
 from ..parallel.mesh import MeshGroups
-from .base import Stage
+from .base import OnLoad, Stage
 from .decode import DecodeStage
 from .denoise import DenoiseStage
 from .encode import EncodeStage
@@ -13,7 +13,12 @@ CLASSES: dict[str, type[Stage]] = {"encode": EncodeStage, "denoise": DenoiseStag
 
 
 def load_stage(
-    model: Model, name: str, device: torch.device, axes: MeshGroups | None = None, shares_device: bool = False
+    model: Model,
+    name: str,
+    device: torch.device,
+    axes: MeshGroups | None = None,
+    shares_device: bool = False,
+    on_load: OnLoad = lambda share: None,
 ) -> Stage:
     """Reads this rank's weights. Without `axes`, it is the replica's only rank."""
-    return CLASSES[name](model, device, axes or MeshGroups(), shares_device)
+    return CLASSES[name](model, device, axes or MeshGroups(), shares_device, on_load)

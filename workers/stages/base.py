@@ -4,13 +4,15 @@ import gc
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from diffusers.modular_pipelines import PipelineState
 
+from ...api.lora import LoraOption
 from ...kernels.backend import Target
 from ...kernels.faults import is_out_of_memory, is_sticky
 from ...loader.fill import fill
@@ -19,19 +21,22 @@ from ...loader.planning.plan import Plan
 from ...loader.planning.report import LoadReport
 from ...loader.shard import Ranks
 from ...protos.v1.api_pb2 import GenerateRequest, Worker
-from ..accelerate.offload import Offload
+from ..accelerate.offload import Offload, block_names
 from ..context import RequestContext
-from ..errors import OutOfMemory, WorkerBroken
+from ..errors import OutOfMemory, WorkerBroken, place_of
 from ..lora import Adapters
 from ..memory import check_fit
 from ..model import Model
 from ..parallel.mesh import MeshGroups
-from ..rpc.engine import OnStep, stop_if_not_finite
+from ..rpc.engine import AdapterReport, OnBlock, OnStep, stop_if_not_finite
 from .blocks import needed_after, split_stages
 from .state import pack, unpack
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
+OnLoad = Callable[[float], None]  # hears the share of the layers that have been read
 
+BLOCKS_AHEAD = 4  # of a GPU. Left alone, the host would queue a whole step before it could be told to stop
 LONG_REQUEST = 1  # seconds. After a shorter one, taking the heap's pages again would slow the next noticeably
 
 
@@ -48,7 +53,9 @@ class Stage(ABC):
 
     name: ClassVar[str]
 
-    def __init__(self, model: Model, device: torch.device, axes: MeshGroups, shares_device: bool) -> None:
+    def __init__(
+        self, model: Model, device: torch.device, axes: MeshGroups, shares_device: bool, on_load: OnLoad
+    ) -> None:
         self.model, self.family = model, model.family
         self.device, self.axes, self.shares_device = device, axes, shares_device
         self.reports: dict[str, LoadReport] = {}
@@ -56,30 +63,31 @@ class Stage(ABC):
         if replaced := model.provenance.get("component"):
             self.settings["component"] = ", ".join(f"{name}={source}" for name, source in sorted(replaced.items()))
         self.offloads: list[Offload] = []
-        self.components = self._load() | model.helpers(self.name)
+        self.components = self._load(on_load) | model.helpers(self.name)
         parts = model.components.items()
         self.skeletons = {name: model.skeleton(name) for name, part in parts if self.name in part.config_in}
         self.workflows = {key: self._assemble(blocks) for key, blocks in self.family.workflows().items()}
 
-    def run(self, request: GenerateRequest, inputs: bytes, on_step: OnStep = stop_if_not_finite) -> bytes:
+    def run(
+        self,
+        request: GenerateRequest,
+        inputs: bytes,
+        on_step: OnStep = stop_if_not_finite,
+        on_block: OnBlock | None = None,
+    ) -> bytes:
         """From the previous stage's result to this one's. The last stage's is the output file."""
-        start = time.monotonic()
-        try:
-            return self._run(request, inputs, on_step)
-        except RuntimeError as error:
-            if is_out_of_memory(error):
-                shortage = str(error)
-            elif is_sticky(error):
-                raise WorkerBroken(str(error)) from error  # such an error stays with the process
-            else:
-                raise
-        finally:
-            if self.device.type == "cpu" and time.monotonic() - start > LONG_REQUEST:
-                trim_heap()
-        # Only out here has the traceback let go of the step's tensors, which other stages may need the room of.
-        gc.collect()
-        torch.cuda.empty_cache()
-        raise OutOfMemory(shortage)
+        return self._on_device(lambda: self._run(request, inputs, on_step, on_block))
+
+    def add_adapter(self, name: str, files: Sequence[LoraOption]) -> AdapterReport:
+        return self._on_device(lambda: self.adapters.add(name, files))
+
+    def remove_adapter(self, name: str) -> None:
+        self.adapters.remove(name)
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether all its ranks run the same blocks, so that they can agree to stop before any one."""
+        return self.axes.cfg.size == 1
 
     @property
     def shards(self) -> Ranks:
@@ -123,7 +131,38 @@ class Stage(ABC):
     def transform_blocks(self, blocks: Any) -> None:  # noqa: B027
         """Called with this stage's blocks of each workflow, before they become a pipeline."""
 
-    def _run(self, request: GenerateRequest, inputs: bytes, on_step: OnStep) -> bytes:
+    def _on_device(self, work: Callable[[], T]) -> T:
+        start = time.monotonic()
+        try:
+            return work()
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                shortage = OutOfMemory(str(error), place_of(error))
+            elif is_sticky(error):
+                raise WorkerBroken(str(error)) from error  # such an error stays with the process
+            else:
+                raise
+        finally:
+            if self.device.type == "cpu" and time.monotonic() - start > LONG_REQUEST:
+                trim_heap()
+        # Only out here has the traceback let go of the step's tensors, which other stages may need the room of.
+        gc.collect()
+        torch.cuda.empty_cache()
+        raise shortage
+
+    def _watch_blocks(self, context: RequestContext, on_block: OnBlock) -> None:
+        def before_block(*_: object) -> None:
+            if self.device.type == "cuda":
+                queued.append(torch.cuda.current_stream(self.device).record_event())
+                if len(queued) > BLOCKS_AHEAD:
+                    queued.popleft().synchronize()
+            on_block()
+
+        queued: deque[torch.cuda.Event] = deque()
+        for block in self._blocks:
+            context.cleanup.enter_context(block.register_forward_pre_hook(before_block))
+
+    def _run(self, request: GenerateRequest, inputs: bytes, on_step: OnStep, on_block: OnBlock | None) -> bytes:
         workflow = self.workflows[self.family.workflow(request)]
         context = RequestContext(request, workflow.pipeline, on_step)
         with context.cleanup:
@@ -132,6 +171,8 @@ class Stage(ABC):
             for offload in self.offloads:
                 context.cleanup.enter_context(offload.active())
             self.adapters.select(request)
+            if on_block and self.in_lockstep:
+                self._watch_blocks(context, on_block)
             carried = unpack(inputs, self.device) if inputs else {"values": {}, "kwargs_mapping": {}}
             values = self.family.inputs(request) | carried["values"] | self.prepare(context)
             if generator := carried["values"].get("generator"):  # an earlier stage has drawn some of the seed's noise
@@ -140,15 +181,22 @@ class Stage(ABC):
             state = workflow.pipeline(state=PipelineState(values, carried["kwargs_mapping"]))
             return self.result(context, state, workflow.needed_later)
 
-    def _load(self) -> dict[str, Any]:
+    def _load(self, on_load: OnLoad) -> dict[str, Any]:
         model, ranks = self.model, self.shards
         offload, target = bool(model.options.offload), Target.of(self.device)
         plans = {name: model.plan(name, ranks, target, self.name) for name in model.models(self.name)}
         check_fit({self.name: plans}, self.device, offload, one_rank=True)
+        read, layers = 0, sum(len(plan.layers) for plan in plans.values())
+
+        def on_layers(more: int) -> None:
+            nonlocal read
+            on_load((read := read + more) / layers)
+
         for name, plan in plans.items():
-            self.reports[name] = fill(plan, self.device, torch.device("cpu") if offload else None)
+            self.reports[name] = fill(plan, self.device, torch.device("cpu") if offload else None, on_layers)
             log.info("%s rank %d, %s: %s", self.name, ranks.rank, name, self.reports[name].summary())
             log.debug("%s", self.reports[name])
+        self._blocks = [one.model.get_submodule(name) for one in plans.values() for name in block_names(one.model)]
         self.adapters = Adapters(model, plans, self.device)
         if model.options.lora:
             self.settings["lora"] = self.adapters.summary

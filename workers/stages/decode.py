@@ -17,6 +17,10 @@ class DecodeStage(Stage):
     def shards(self) -> Ranks:
         return Ranks()  # its ranks divide the tiles, and each holds the whole VAE
 
+    @property
+    def in_lockstep(self) -> bool:
+        return self.axes.tp.size == 1
+
     def transform_models(self, plans: Mapping[str, Plan]) -> None:
         if self.axes.tp.size > 1:
             divide_tiles(plans["vae"].model, self.axes.tp)
@@ -30,5 +34,6 @@ class DecodeStage(Stage):
     def result(self, context: RequestContext, state: Any, wanted: set[str]) -> bytes:
         if self.axes.tp.rank > 0:
             return b""  # only rank 0's result is fetched
-        tiled = {"tiled": True} if self.axes.tp.size > 1 else {}
-        return self.family.media(state).encode(context.request, self.model.provenance | tiled)
+        model: dict[str, Any] = self.model.provenance | ({"tiled": True} if self.axes.tp.size > 1 else {})
+        model["lora"] = [*model.get("lora", ()), *self.adapters.labels(context.request)]
+        return self.family.media(state).encode(context.request, model)

@@ -80,7 +80,8 @@ class DenoiseStage(Stage):
             latents, steps = block_state.latents, len(block_state.timesteps)
             prediction = predictor.after_step(latents, index + 1, steps)
             cached = {"cached_steps": cache.end_step()} if cache else {}
-            context.on_step(index + 1, steps, bool(latents.isfinite().all()), *filter(None, [prediction]), **cached)
+            shown: list[Any] = [prediction] if prediction else []
+            context.on_step(index + 1, steps, bool(latents.isfinite().all()), *shown, **cached)
 
         wanted = self.workflows[self.family.workflow(context.request)].needed_later
         predictor = Predictor(context, lambda state: self.result(context, state, wanted))

@@ -4,7 +4,7 @@ from typing import Any
 from ...api.request import settings_of
 from ...protos.v1.api_pb2 import GenerateRequest
 from ..context import RequestContext
-from ..rpc.engine import OnStep, stop_if_not_finite
+from ..rpc.engine import OnBlock, OnStep, stop_if_not_finite
 from .base import Stage
 from .prompt_cache import PromptCache
 
@@ -18,11 +18,17 @@ class EncodeStage(Stage):
     def cache(self) -> PromptCache:
         return PromptCache()
 
-    def run(self, request: GenerateRequest, inputs: bytes, on_step: OnStep = stop_if_not_finite) -> bytes:
+    def run(
+        self,
+        request: GenerateRequest,
+        inputs: bytes,
+        on_step: OnStep = stop_if_not_finite,
+        on_block: OnBlock | None = None,
+    ) -> bytes:
         if self._draws_noise(request):
-            return super().run(request, self.run(settings_of(request), inputs, on_step), on_step)
+            return super().run(request, self.run(settings_of(request), inputs, on_step, on_block), on_step, on_block)
         if (result := self.cache.get(request)) is None:
-            result = super().run(request, inputs, on_step)
+            result = super().run(request, inputs, on_step, on_block)
             self.cache.put(request, result)
         return result
 

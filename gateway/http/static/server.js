@@ -15,21 +15,22 @@ export function showServer(info) {
   const tile = ([name, count]) => element("div", { className: "card" }, element("dt", {}, name), element("dd", {}, count));
   $("counts").replaceChildren(...Object.entries(counts).map(tile));
   $("notices").replaceChildren(...info.notices.map((notice) => element("li", {}, notice)));
-  $("stages").replaceChildren(...STAGES.map((name) => stage(name, info.workers.filter((one) => one.stage === name))));
+  $("stages").replaceChildren(...STAGES.map((name) => stage(name, info)));
 }
 
-function stage(name, workers) {
-  const numbers = [...new Set(workers.map((worker) => worker.replica))];
-  const count = element("small", {}, `${numbers.length} replica${numbers.length === 1 ? "" : "s"}`);
-  const replicas = numbers.map((number) => replica(number, workers.filter((worker) => worker.replica === number)));
-  return element("section", { className: "card" }, element("h2", {}, title(name), count), ...replicas);
+function stage(name, info) {
+  const own = info.replicas.filter((one) => one.stage === name);
+  const count = element("small", {}, `${own.length} replica${own.length === 1 ? "" : "s"}`);
+  const ranks = (one) => info.workers.filter((worker) => worker.stage === name && worker.replica === one.replica);
+  return element("section", { className: "card" }, element("h2", {}, title(name), count), ...own.map((one) => replica(one, ranks(one))));
 }
 
-function replica(number, ranks) {
+function replica(one, ranks) {
+  const doing = `${one.state}${one.steps ? `, step ${one.step} of ${one.steps}` : ""}${one.leaving ? ", then leaving" : ""}`;
   const rank = (one) => {
     const memory = one.memory_bytes ? ` · ${size(one.memory_bytes)} in use` : "";
     return element("p", {}, `Rank ${one.rank} on ${one.device} · ${size(one.weight_bytes)} of weights${memory}`);
   };
-  const parts = Object.entries(ranks[0].components).sort().map(([name, text]) => element("small", {}, `${name}: ${text}`));
-  return element("div", { className: "replica" }, element("h3", {}, `Replica ${number}`), ...ranks.map(rank), ...parts);
+  const parts = Object.entries(ranks[0]?.components ?? {}).sort().map(([name, text]) => element("small", {}, `${name}: ${text}`));
+  return element("div", { className: "replica" }, element("h3", {}, `Replica ${one.replica}: ${doing}`), ...ranks.map(rank), ...parts);
 }

@@ -1,0 +1,37 @@
+"""The desired numbers of replicas: following the queue, and following the config file."""
+
+from functools import partial
+from types import SimpleNamespace
+
+from quadtone.api.config import load_config
+from quadtone.cluster.scaling import Scaler
+from quadtone.cluster.watch import ConfigWatch
+
+
+def follow(demands, **settings):
+    """The desired denoisers after each second."""
+    scaler, counts = Scaler(load_config(**{"max_replicas": 4, "shrink_after": 4} | settings)), []
+    for second, demand in enumerate(demands):
+        scaler.observe(demand, second)
+        counts.append(scaler.desired["denoise"])
+    return counts
+
+
+def test_it_grows_to_a_demand_that_lasts_and_shrinks_after_a_delay():
+    assert follow([9, 9, 0, 9, 0]) == [1] * 5
+    assert follow([9, 3, 9, 9, 9, 9]) == [1, 1, 3, 3, 3, 4]
+    assert follow([9, 9, 9, 0, 0, 0, 4, 0, 2, 0, 0, 0]) == [1, 1, 4, 4, 4, 4, 4, 4, 4, 4, 4, 2]
+    assert follow([9] * 3 + [0] * 9, replicas=2)[-1] == 2
+    assert follow([9] * 9, max_replicas=None) == [1] * 9
+
+
+def test_a_changed_config_file_is_followed_or_refused_whole(tmp_path, caplog):
+    (file := tmp_path / "config.yaml").write_text("replicas: 2")
+    orders, read = [], partial(load_config, file)
+    watch = ConfigWatch(file, read, SimpleNamespace(config=read(), scale=lambda *order: orders.append(order)))
+    for text in ("replicas: 2", "", "replicas: [", "replicas: 3\ntp: 2", "replicas: 3", "replicas: 3\nmax_replicas: 5"):
+        file.write_text(text)
+        watch.poll(), watch.poll()
+    assert orders == [({"denoise": 3}, None), ({}, 5)]
+    assert [record.levelname for record in caplog.records].count("ERROR") == 2
+    assert "without a restart" in caplog.text

@@ -1,0 +1,170 @@
+"""Named keys, priorities and an operator's limits."""
+
+import hashlib
+import logging
+import subprocess
+from functools import partial
+
+import pytest
+from grpc import StatusCode
+
+from quadtone.api.config import ConfigError, load_config
+from quadtone.gateway.credentials import Credentials
+from quadtone.gateway.keys import Caller, read_keys
+from quadtone.gateway.line import MOST_PASSES, Line, Ticket
+from support.http import serving_http
+from support.serving import Gated, failure, serving, until
+
+
+def digest(key):
+    return hashlib.sha256(key.encode()).hexdigest()
+
+
+def write_keys(path, **keys):
+    """Each key's secret is its name, twice."""
+    path.write_text("keys:\n" + "".join(f"  {k}: {{sha256: {digest(k * 2)}, {more}}}\n" for k, more in keys.items()))
+    return path
+
+
+def test_a_revoked_key_is_refused_at_once_and_its_request_in_flight_finishes(tmp_path, caplog):
+    file = write_keys(tmp_path / "keys.yaml", ann="", bob="")
+    caplog.set_level(logging.INFO)
+    with serving_http(engine=Gated, keys_file=file, token="annann") as service, service.client(token="bobbob") as bob:
+        [engine], result = service.engines("denoise"), service.pool.submit(service.grpc.generate, "wait denoise")
+        assert engine.waiting.wait(60)
+        write_keys(file, bob="")
+        assert failure(service.grpc.info)[0] == StatusCode.UNAUTHENTICATED
+        assert service.http.get("/v1/models").status_code == 401
+        engine.gate.set()
+        assert result.result().data
+        assert bob.generate("a").data
+        count = service.server.service.metrics.registry.get_sample_value
+        until(lambda: count("quadtone_key_requests_total", {"key": "bob", "code": "OK"}))
+        assert count("quadtone_request_seconds_count", {"model": "fake", "priority": "normal"}) == 2
+    [line] = [line for line in caplog.messages if "OK after" in line and "key ann" in line]
+    assert all(part in line for part in ("queue ", "encode ", "denoise ", "decode ", "on replica 0"))
+    assert "annann" not in caplog.text
+
+
+def test_a_file_that_is_broken_while_it_is_edited_changes_nothing_and_the_admin_is_told(tmp_path):
+    file = write_keys(tmp_path / "keys.yaml", ann="role: admin", bob="")
+    with serving(keys_file=file) as (service, _, _), service.client(token="annann") as ann:
+        assert not ann.info().notices
+        file.write_text("keys:\n  ann: {sha256: my-secret-key}")
+        [notice] = ann.info().notices
+        assert "keys.ann.sha256 should be the key's SHA-256" in notice
+        assert "my-secret-key" not in notice
+        with service.client(token="bobbob") as bob:
+            assert not bob.info().notices
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_keys_file_as_people_save_it(tmp_path, encoding):
+    printed = subprocess.run(["sha256sum"], input="secret", capture_output=True, text=True).stdout.strip()
+    text = f"# ours\r\nkeys:\r\n  ann:\r\n    sha256: '{printed.upper()}'\r\n    role: Admin\r\n    loras: []\r\n"
+    (tmp_path / "keys").write_bytes(text.encode(encoding))
+    assert read_keys(tmp_path / "keys") == {digest("secret"): Caller("ann", True, None, "high", frozenset())}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("- ann", "should hold `keys:`"),
+        ("keys: {ann: secret}", "should hold a `sha256:` line"),
+        (f"keys: {{ann: {{sha256: {digest('a')}, rol: admin}}}}", "keys.ann.rol is not known"),
+        (f"keys: {{ann: {{sha256: {digest('a')}}}, bob: {{sha256: {digest('a')}}}}}", "have the same key"),
+        ("format_version: 2\nkeys: {}", "upgrade Quadtone"),
+    ],
+)
+def test_a_bad_keys_file_stops_the_start(tmp_path, text, cause):
+    (tmp_path / "keys").write_text(text)
+    with pytest.raises(ConfigError, match=cause), serving(keys_file=tmp_path / "keys"):
+        pass
+
+
+def test_a_key_is_held_to_its_role_priority_adapters_and_queue(tmp_path):
+    file = write_keys(tmp_path / "keys.yaml", ann="role: admin", bob="max_queued: 2, priority: low, loras: [own]")
+    (lora := tmp_path / "a.safetensors").write_text("weights")
+    with (
+        serving(engine=Gated, keys_file=file) as (service, _, pool),
+        service.client(token="annann") as ann,
+        service.client(token="bobbob") as bob,
+    ):
+        for call in (lambda: bob.scale(denoise=2), lambda: bob.add_lora("x", lora), lambda: bob.remove_lora("x")):
+            assert failure(call)[0] == StatusCode.PERMISSION_DENIED
+        for call in (bob.generate, bob.submit):
+            assert failure(call, "a", priority="normal")[0] == StatusCode.PERMISSION_DENIED
+
+        ann.add_lora("own", lora), ann.add_lora("other", lora)
+        assert (list(bob.info().loras), [one.name for one in bob.loras()]) == (["own"], ["own"])
+        assert bob.generate("a", use_lora="own").data
+        absent = failure(bob.generate, "a", use_lora="absent")
+        for hidden in ("other", "ink"):
+            assert failure(bob.generate, "a", use_lora=hidden) == (absent[0], absent[1].replace("absent", hidden))
+
+        running, job = pool.submit(bob.generate, "wait decode"), bob.submit("wait decode")
+        until(lambda: ann.info().running == 2)
+        assert "for the key bob (2)" in failure(bob.generate, "a")[1]
+        assert "for the key bob (2)" in failure(bob.submit, "a")[1]
+        other = ann.submit("a")
+        assert failure(bob.job(other.id).status)[0] == StatusCode.NOT_FOUND
+        service.engines("decode")[0].gate.set()
+        assert all(one.result().data for one in (running, job, other))
+
+
+def test_with_no_token_a_server_that_others_can_reach_has_no_admin():
+    assert Credentials.read(load_config()).identify("").admin
+    assert not Credentials.read(load_config(host="0.0.0.0", allow_unauthenticated=True)).identify("").admin
+
+
+def served(*tickets):
+    line = Line()
+    for number, ticket in enumerate(tickets):
+        line.add(number, Ticket(*ticket))
+    return [line.pop() for _ in tickets]
+
+
+def test_priorities_come_first_then_keys_take_turns_and_the_lowest_advances():
+    assert served(("low", "a"), ("normal", "a"), ("high", "b"), ("normal", "a")) == [2, 1, 3, 0]
+    assert served(*[("normal", "a")] * 3, *[("normal", "b")] * 2) == [0, 3, 1, 4, 2]
+    assert served(("low", "a"), *[("high", "a")] * 30).index(0) == MOST_PASSES
+
+
+@pytest.mark.parametrize("as_jobs", [False, True])
+def test_a_high_request_passes_all_low_ones_but_that_being_denoised(as_jobs):
+    with serving(engine=Gated) as (service, client, pool):
+        [denoiser], pools = service.engines("denoise"), service.server.service.fleet.pools
+        denoiser.prompts.clear()
+
+        def ask(prompt, priority):
+            return (client.submit if as_jobs else partial(pool.submit, client.generate))(prompt, priority=priority)
+
+        waiting = [ask("wait denoise", "low")]
+        assert denoiser.waiting.wait(60)
+        waiting += [ask("low", "low") for _ in range(10)]
+        until(lambda: pools["denoise"].waiting == 3)
+        waiting.append(ask("high", "high"))
+        until(lambda: pools["denoise"].waiting == 4)
+        doing = {one.stage: one.state for one in client.info().replicas}
+        assert doing == {"encode": "idle", "denoise": "busy", "decode": "idle"}
+        denoiser.gate.set()
+        assert all(one.result().data for one in waiting)
+        assert denoiser.prompts == ["wait denoise", "high"] + ["low"] * 10
+
+
+@pytest.mark.parametrize(
+    ("limit", "allowed", "refused"),
+    [
+        ({"pixels": 2048}, {"width": 64}, {"width": 80}),
+        ({"steps": 5}, {"steps": 5}, {"steps": 6}),
+        ({"count": 2}, {"count": 2}, {"count": 3}),
+    ],
+)
+def test_limits_hold_for_requests_jobs_and_http(limit, allowed, refused):
+    with serving_http(limits=limit) as service:
+        assert service.grpc.generate("a", **allowed).data
+        for call in (service.grpc.generate, service.grpc.submit):
+            code, message = failure(call, "a", **refused)
+            assert (code, f"(limits.{next(iter(limit))})" in message) == (StatusCode.INVALID_ARGUMENT, True)
+        answer = service.http.post("/v1/images/generations", json={"prompt": "a"} | refused)
+        assert (answer.status_code, "this server's limit" in answer.text) == (400, True)
