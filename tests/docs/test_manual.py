@@ -28,8 +28,6 @@ def test_links_and_anchors_resolve(page):
         target = (ROOT / page).parent / name if name else ROOT / page
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
-    if broken and all(link.endswith("operate.md") for link in broken):
-        pytest.xfail("docs/operate.md is not written yet")
     assert broken == []
 
 
