@@ -6,6 +6,11 @@ from support.chart import api_server
 from support.serving import until
 
 
+def pytest_itemcollected(item):
+    if "kubernetes" in item.fixturenames:
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="module")
 def kubernetes(reference_data, tmp_path_factory):
     """An API server that knows KubeRay's kinds, and admits only restricted pods."""
