@@ -21,9 +21,13 @@ def block_names(model: nn.Module) -> list[str]:
     """The members of the model's outermost module lists."""
     names = []
     for name, child in model.named_children():
-        inner = map(str, range(len(child))) if isinstance(child, nn.ModuleList) else block_names(child)
+        inner = _members(child) if isinstance(child, nn.ModuleList) else block_names(child)
         names += [f"{name}.{part}" for part in inner]
     return names
+
+
+def _members(blocks: nn.ModuleList) -> list[str]:
+    return [str(index) for index, block in enumerate(blocks) if block is not None]
 
 
 class Offload:
