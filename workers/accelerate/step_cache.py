@@ -24,6 +24,7 @@ from ..parallel.mesh import MeshGroups
 from .offload import Offload
 
 HOOK = "quadtone_step_cache"
+NO_MODULE = nn.Identity()
 Latents = Callable[[], Tensor]  # gives them as (channels, frames, height, width), whole on every rank
 
 
@@ -149,14 +150,20 @@ class _Sea:
 
     def hooks(self, count: int) -> list[ModelHook]:
         rest = (sea_cache.SeaCacheBlockHook(*self._shared, index == count - 1) for index in range(1, count))
-        return [sea_cache.SeaCacheLeaderBlockHook(*self._shared), *rest]
+        return [_Leader(*self._shared), *rest]
 
     def begin(self, context: CacheContext, latents: Latents) -> None:
         self._states.set_context(context)
-        sea_cache.SeaCacheRootHook(*self._shared, lambda *_: [latents()]).pre_forward(nn.Identity())
+        sea_cache.SeaCacheRootHook(*self._shared, lambda *_: [latents()]).pre_forward(NO_MODULE)
 
     def skipped(self) -> bool:
         return self._states.get_state().skip_remaining
+
+
+class _Leader(sea_cache.SeaCacheLeaderBlockHook):
+    def new_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """diffusers wants the block only to search it for FSDP's shards, at every step. Ours have none."""
+        return super().new_forward(NO_MODULE, *args, **kwargs)
 
 
 class _AgreedGate(sea_cache.SeaCacheSharedState):
