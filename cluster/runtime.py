@@ -97,6 +97,7 @@ def joined_ray(address: str, show_logs: bool = False) -> Iterator[None]:
 
 def _import_ray() -> Any:
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # log lines that differ only in a request id are not repeats
+    os.environ.setdefault("RAY_COLOR_PREFIX", "0")  # Ray colours what it relays even in a file
     import ray
 
     from .ray_private import never_start_by_itself

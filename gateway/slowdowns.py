@@ -6,7 +6,7 @@ from .topology import Replica
 
 NO_GPU = (
     "no GPU was found, so the model runs on the CPU. If there is one, check its driver and that torch was built for "
-    "it; otherwise pass --device cpu"
+    "it; otherwise load the model with --device cpu"
 )
 
 
