@@ -84,8 +84,8 @@ class Controller:
                 if not room.ready:
                     room.refresh()
             self._clear_away()
+            self._resize()
             for stage in STAGES:
-                self._resize(stage)
                 self._hand_over(stage)
             self._make_room()
             await self._reserve()
@@ -104,14 +104,17 @@ class Controller:
             if not has_work and (one.leaving or self._draining_since(one.room)):
                 self._remove(one)
 
-    def _resize(self, stage: str) -> None:
+    def _resize(self) -> None:
         """One on a node that is being drained does not count, so its replacement starts while it still serves."""
-        settled = [one for one in self._staying(stage) if not self._draining_since(one.room)]
-        for _ in range(self._desired[stage] - len(settled)):
-            usable = [index for index, room in self._rooms.items() if not self._draining_since(room)]
-            self._supervise(self._layout.add(stage, usable))
-        for one in sorted(settled, key=self._worth, reverse=True)[self._desired[stage] :]:
-            one.leave()
+        for stage in self._layout.widest_first:
+            settled = [one for one in self._staying(stage) if not self._draining_since(one.room)]
+            for count in range(len(settled), self._desired[stage]):
+                usable = [index for index, room in self._rooms.items() if not self._draining_since(room)]
+                ready = [index for index in usable if self._rooms[index].ready]
+                urgent = not count and self._layout.find_room(stage, ready)  # its only one waits for no new node
+                self._supervise(self._layout.add(stage, ready if urgent else usable))
+            for one in sorted(settled, key=self._worth, reverse=True)[self._desired[stage] :]:
+                one.leave()
 
     def _worth(self, one: Supervisor) -> tuple[bool | int, ...]:
         """The first to go are those that do not serve yet, and then those whose going frees their GPUs."""

@@ -65,6 +65,11 @@ class Layout:
     replicas: list[Placed] = field(default_factory=list)
     groups_made: int = 0
 
+    @property
+    def widest_first(self) -> list[str]:
+        """The order to add stages in: a narrow one can join a wide one's group, but not the other way round."""
+        return sorted(self.shares, key=lambda name: (-self._stage(name).mesh.size, -self.shares[name]))
+
     def total(self, resource: str) -> float:
         return round(sum(group.total(resource) for group in self.groups.values()), 4)
 
@@ -99,9 +104,8 @@ class Layout:
         return self.replicas[-1]
 
     def fill(self, replicas: Mapping[str, int]) -> list[Placed]:
-        """Of an empty layout. Widest first."""
-        order = sorted(replicas, key=lambda name: (-self._stage(name).mesh.size, -self.shares[name]))
-        return [self.add(name) for name in order for _ in range(replicas[name])]
+        """Of an empty layout."""
+        return [self.add(name) for name in self.widest_first for _ in range(replicas[name])]
 
     def remove(self, placed: Placed) -> None:
         self.replicas.remove(placed)
@@ -117,8 +121,8 @@ class Layout:
         for name, wanted in replicas.items():
             for placed in [one for one in layout.replicas if one.stage == name][wanted:]:
                 layout.remove(placed)
-        for name, wanted in replicas.items():
-            for _ in range(wanted - sum(one.stage == name for one in layout.replicas)):
+        for name in self.widest_first:
+            for _ in range(replicas.get(name, 0) - sum(one.stage == name for one in layout.replicas)):
                 layout.add(name, layout.groups)
         return layout
 

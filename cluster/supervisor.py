@@ -92,7 +92,7 @@ class Supervisor:
                     self._adopt(loaded)
                 else:
                     failed_starts += 1
-                    replica = await self._start()
+                    replica = replace(await self._start(), leaving=self.leaving)
                     self._ledger.loaded[self.placed] = Loaded(replica, tuple(rank.name for rank in self._ranks))
                 failed_starts, has_served, self.failure = 0, True, None
                 await self._watch(self._config.heartbeat_timeout)
