@@ -1,5 +1,6 @@
 """Every use of Ray's private interface, so that an upgrade of Ray has one file to check."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from socket import create_server
@@ -50,5 +51,6 @@ def autoscaler_config_file() -> str | None:
         if ours in (arguments := process.info["cmdline"] or []):
             for name, _, value in (argument.partition("=") for argument in arguments):
                 if name == "--autoscaling-config":
-                    return value
+                    path = os.path.expanduser(value)  # `ray up` gives it with a ~
+                    return path if os.path.isabs(path) else os.path.join(process.cwd(), path)
     return None

@@ -1,7 +1,11 @@
+import subprocess
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from quadtone.cluster.ray_private import autoscaler_config_file
 from quadtone.cluster.runtime import private_ray
 
 
@@ -18,3 +22,14 @@ def test_a_ray_that_does_not_start_is_quoted_and_leaves_no_folder(monkeypatch):
     with pytest.raises(RuntimeError, match=r"did not start: timed out\nraylet\.err: no port file"), private_ray(1):
         pass
     assert not folders[0].exists()
+
+
+@pytest.mark.parametrize("given", ["~/ray_bootstrap_config.yaml", "ray_bootstrap_config.yaml"])
+def test_the_autoscalers_file_is_found_as_its_process_finds_it(monkeypatch, tmp_path, given):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr("ray.get_runtime_context", lambda: SimpleNamespace(gcs_address=tmp_path))
+    command = [sys.executable, "-c", "print(flush=True); open(0).read()", f"--gcs-address={tmp_path}"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*command, f"--autoscaling-config={given}"], cwd=tmp_path, **pipes) as monitor:
+        monitor.stdout.readline()
+        assert autoscaler_config_file() == str(tmp_path / "ray_bootstrap_config.yaml")
