@@ -77,6 +77,8 @@ def read_keys(path: Path) -> dict[str, Caller]:
         for name, key in keys.items():
             if not NAME.fullmatch(name):
                 raise ValueError(f"the name '{name:.20}' should have up to 64 letters, digits and . @ _ -")
+            if name == Caller.name:
+                raise ValueError(f"the name '{name}' is the single token's, whose jobs this key would see")
             if (other := callers.setdefault(key.sha256, key.caller(name))).name != name:
                 raise ValueError(f"{other.name} and {name} have the same key")
         return callers

@@ -73,6 +73,7 @@ def test_a_keys_file_as_people_save_it(tmp_path, encoding):
         ("keys: {ann: secret}", "should hold a `sha256:` line"),
         (f"keys: {{ann: {{sha256: {digest('a')}, rol: admin}}}}", "keys.ann.rol is not known"),
         (f"keys: {{ann: {{sha256: {digest('a')}}}, bob: {{sha256: {digest('a')}}}}}", "have the same key"),
+        (f"keys: {{default: {{sha256: {digest('a')}}}}}", "the name 'default' is the single token's"),
         ("format_version: 2\nkeys: {}", "upgrade Quadtone"),
     ],
 )
