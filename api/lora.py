@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple, Self
 
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+LARGEST_PEFT_CONFIG = 256 << 10  # bytes, in an upload
 NAMED = re.compile(r"(?:([\w.-]+)=)?(.*)", re.DOTALL)
 SUFFIX = re.compile(r"(.+):(?:(high|low|both|transformer(?:_2|_ref)?)|([-+]?(?:\d{1,6}\.?\d*|\.\d+)))", re.DOTALL)
 

@@ -14,6 +14,7 @@ from .step_cache import read_cache
 
 MAX_PIXELS = 4096 * 4096
 MAX_VIDEO_PIXELS = 1 << 31  # over all frames: 1080p for the most frames
+MOST_LORAS = 1000  # in one request
 STRENGTH = 0.6  # as in diffusers' pipelines that start from a picture
 
 
@@ -92,6 +93,8 @@ def settings_of(request: GenerateRequest) -> GenerateRequest:
 
 
 def lora_weights(request: GenerateRequest) -> dict[str, float]:
+    if (count := len(request.use_lora)) > MOST_LORAS:  # millions would hold a gateway up for everyone
+        raise InvalidRequest(f"use_lora has {count} items; the limit is {MOST_LORAS}")
     weights = {}
     for item in request.use_lora:
         name, colon, text = item.partition(":")

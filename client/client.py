@@ -5,12 +5,11 @@ import ssl
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 import grpc
 
-from ..protos.transport import CHANNEL_OPTIONS, bearer, read_token
+from ..protos.transport import CHANNEL_OPTIONS, bearer, read_pem, read_token
 from ..protos.v1 import api_pb2 as pb
 from ..protos.v1.api_pb2_grpc import QuadtoneServiceStub
 from ..protos.wire import WireError
@@ -48,7 +47,7 @@ class _Connection:
             options.append(("grpc.ssl_target_name_override", tls_server_name))
         if tls or tls_ca or tls_server_name:
             roots = tls_ca or ssl.get_default_verify_paths().cafile  # where the system has no file, gRPC has its own
-            trusted = grpc.ssl_channel_credentials(Path(roots).read_bytes() if roots else None)
+            trusted = grpc.ssl_channel_credentials(read_pem(roots) if roots else None)
             self._channel = self._grpc.secure_channel(address, trusted, options)
         else:
             self._channel = self._grpc.insecure_channel(address, options)

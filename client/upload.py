@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..api.lora import PEFT_CONFIG, PEFT_WEIGHTS, LoraOption
+from ..api.lora import LARGEST_PEFT_CONFIG, PEFT_CONFIG, PEFT_WEIGHTS, LoraOption
 from ..protos.v1.api_pb2 import AddLoraRequest, Lora, LoraFile
 from ..protos.wire import CHUNK
 
@@ -20,9 +20,9 @@ class Upload:
             # The name keeps an `=` in the path from being taken for the end of one.
             option = LoraOption.parse(f"name={os.fspath(file)}")
             try:
-                self._add(Path(option.source).expanduser(), option)
+                self._add(Path(os.path.expanduser(option.source)), option)
             except OSError as error:
-                raise ValueError(f"cannot read {error.filename}: {error.strerror}") from None
+                raise ValueError(f"cannot read {error.filename or option.source!s:.400}: {error.strerror}") from None
 
     def __call__(self) -> Iterator[AddLoraRequest]:
         yield AddLoraRequest(lora=self._lora)
@@ -41,9 +41,9 @@ class Upload:
             described = LoraFile(name=path.name, size=file.seek(0, os.SEEK_END), expert=option.expert)
         if option.weight != 1:
             described.weight = option.weight
-        if (config := path.with_name(PEFT_CONFIG)).exists():
-            described.config, described.config_is_shared = config.read_bytes(), len(neighbours) > 1
-            if path.name != PEFT_WEIGHTS and path.with_name(PEFT_WEIGHTS).exists():  # it is that file's
-                described.config, described.config_is_shared = b"", False
+        is_anothers = path.name != PEFT_WEIGHTS and path.with_name(PEFT_WEIGHTS).exists()
+        if (config := path.with_name(PEFT_CONFIG)).exists() and not is_anothers:
+            with config.open("rb") as file:
+                described.config, described.config_is_shared = file.read(LARGEST_PEFT_CONFIG + 1), len(neighbours) > 1
         self._lora.files.append(described)
         self._paths.append(path)

@@ -8,7 +8,7 @@ from typing import Self
 
 from ..api.config import Config, ConfigError
 from ..api.errors import Unauthenticated
-from ..protos.transport import WRONG_TOKEN, bears, is_loopback, read_token
+from ..protos.transport import WRONG_TOKEN, bears, is_loopback, read_pem, read_token
 from .keys import Caller, Keys, read_keys
 
 
@@ -58,9 +58,10 @@ class Credentials:
         if config.tls_cert is None or config.tls_key is None:
             return cls(token, None, keys_file, public)
         try:
+            tls = read_pem(config.tls_key), read_pem(config.tls_cert)
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(config.tls_cert, config.tls_key, password="")
         except OSError as error:
             raise ConfigError(
                 f"{config.tls_cert} and {config.tls_key} are not a PEM certificate and its key: {error}"
             ) from None
-        return cls(token, (config.tls_key.read_bytes(), config.tls_cert.read_bytes()), keys_file, public)
+        return cls(token, tls, keys_file, public)

@@ -25,13 +25,13 @@ from google.protobuf import json_format
 from ..api.config import ConfigError
 from ..api.errors import DiskFull, InvalidRequest, NotFound, StageFailed, UploadTooLarge
 from ..api.files import UNFINISHED, whole_file
-from ..api.lora import versioned
+from ..api.lora import LARGEST_PEFT_CONFIG, PEFT_CONFIG, versioned
 from ..protos.v1.api_pb2 import Lora
 
 FORMAT_VERSION = 1
 NAME, VERSION = re.compile(r"[\w.-]{1,64}"), re.compile(r"[0-9a-f]{16}")
 FILE_NAME = re.compile(r"[^/\\\x00-\x1f]+\.safetensors")
-MOST_FILES, LARGEST_CONFIG, LONGEST_FILE_NAME = 8, 256 << 10, 255
+MOST_FILES, LONGEST_FILE_NAME = 8, 255
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,9 @@ class Loras:
         """`fixed` are the names that the server was started with. `largest` is the bytes that an upload may have."""
         self._fixed, self._largest = fixed, largest
         self.current: dict[str, str] = {}
-        self._holds: Counter[str] = Counter()
 
     def open(self, state_dir: Path) -> None:
-        self._folder = state_dir / "loras"
+        self._folder, self._holds = state_dir / "loras", Counter[str]()
         try:
             index = json.loads((self._folder / "index.json").read_bytes())
             if (version := index["format_version"]) != FORMAT_VERSION:
@@ -163,8 +162,11 @@ class Loras:
         for file in lora.files:
             if not FILE_NAME.fullmatch(file.name) or len(file.name.encode()) > LONGEST_FILE_NAME:
                 raise InvalidRequest(f"lora has the file '{file.name:.60}'; expected NAME.safetensors, with no folder")
-            if not math.isfinite(file.weight) or len(file.expert) > 64 or len(file.config) > LARGEST_CONFIG:
-                raise InvalidRequest(f"lora file {file.name} has a weight, expert or config beyond all bounds")
+            if not math.isfinite(file.weight) or len(file.expert) > 64:
+                raise InvalidRequest(f"lora file {file.name} has a weight that is not finite, or an unknown expert")
+            if len(file.config) > LARGEST_PEFT_CONFIG:
+                limit = LARGEST_PEFT_CONFIG >> 10
+                raise InvalidRequest(f"lora's {PEFT_CONFIG} of {file.name} is larger than the limit of {limit} KiB")
         if (size := sum(file.size for file in lora.files)) > self._largest:
             raise UploadTooLarge(f"lora has {size} bytes; the limit is {self._largest} (max_lora_mib)")
 

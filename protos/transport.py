@@ -12,6 +12,7 @@ import grpc
 
 MAX_REQUEST_BYTES = 80 << 20  # two pictures at the upload limit, with room to spare
 LONGEST_TOKEN = 16_384  # gRPC refuses larger metadata
+LARGEST_PEM = 8 << 20
 QUEUE_FULL = "the queue is full"  # tells this RESOURCE_EXHAUSTED from running out of memory
 WRONG_TOKEN = "the bearer token is missing or wrong"
 
@@ -72,6 +73,13 @@ def _token_in(file: Path) -> str:
         if len(text := opened.read(LONGEST_TOKEN + 1)) > LONGEST_TOKEN:
             raise ValueError(f"the token in {file} is longer than the limit of {LONGEST_TOKEN:,} characters")
     return text
+
+
+def read_pem(path: str | os.PathLike[str]) -> bytes:
+    with Path(path).open("rb") as file:
+        if len(data := file.read(LARGEST_PEM + 1)) > LARGEST_PEM:
+            raise ValueError(f"{path} is larger than the limit of {LARGEST_PEM >> 20} MiB for a certificate or key")
+    return data
 
 
 def bearer(token: str | None) -> tuple[tuple[str, str], ...]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ..api.logs import one_line
 from ..api.lora import LoraOption
 from ..api.request import lora_weights
 from ..loader.errors import CheckpointError, listing
@@ -185,4 +186,4 @@ def _naming(option: LoraOption) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        raise type(error)(f"LoRA {option.source}: {error}") from error
+        raise type(error)(f"LoRA {one_line(option.source, 400)}: {error}") from error

@@ -140,3 +140,12 @@ def test_the_asyncio_client(file):
 
     with serving() as (service, _, _):
         assert on_loop(use()) == (True, 1)
+
+
+def test_files_and_lists_that_no_adapter_could_be_are_refused_by_their_cause(file, tmp_path):
+    with serving() as (_, client, _):
+        with pytest.raises(ValueError, match="cannot read ~nobody-at-all/a: No such file"):
+            client.add_lora("new", "~nobody-at-all/a")
+        (tmp_path / "adapter_config.json").write_text(" " * 2**19)
+        assert "adapter_config.json of a.safetensors is larger" in failure(client.add_lora, "new", file("a"))[1]
+        assert "use_lora has 2000 items" in failure(client.generate, "a", use_lora=list(map(str, range(2000))))[1]

@@ -96,3 +96,14 @@ def test_tls_with_the_systems_roots_and_with_a_server_name(certificate, monkeypa
                 assert client.info().ready
         with service.client(tls_server_name="other.test") as client, pytest.raises(RequestError, match="not available"):
             client.info()
+
+
+@pytest.mark.parametrize("name", ["tls_cert", "tls_key", "tls_ca"])
+def test_a_huge_tls_file_is_refused_unread(certificate, tmp_path, name):
+    with (huge := tmp_path / "huge.pem").open("wb") as file:
+        file.truncate(1 << 26)
+    with (
+        pytest.raises(ValueError, match=r"huge\.pem is larger than the limit"),
+        LocalService(**certificate | {name: huge}) as service,
+    ):
+        service.client(tls_ca=huge)

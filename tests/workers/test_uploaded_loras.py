@@ -70,3 +70,9 @@ def test_compiled_code_serves_adapters_of_any_rank_without_a_graph_for_each(tiny
         assert torch.equal(generate(stages, ASK)["latents"], before["latents"])
         assert counts[1] == counts[-1] == len(graphs)
     assert_matches(adapted, generate(load_stages(tiny_flux, lora=[str(files[-1])]), ASK))
+
+
+def test_an_error_quotes_only_the_ends_of_a_long_source(tiny_flux):
+    with pytest.raises(ValueError, match="does not exist") as caught:
+        load_stages(tiny_flux, lora=["x" * 100_000])
+    assert len(str(caught.value)) < 1000
