@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import aclosing
 
 import pytest
 from grpc import StatusCode
@@ -10,7 +11,10 @@ from typer.testing import CliRunner
 from quadtone.api.config import ConfigError
 from quadtone.cli.main import app
 from quadtone.client import AsyncClient
-from support.serving import Gated, failure, on_loop, serving, until
+from quadtone.protos.internal.stage_pb2 import LoadRequest
+from quadtone.protos.link import StageLink
+from quadtone.protos.v1.api_pb2 import Lora, LoraFile
+from support.serving import SECRET, Gated, failure, on_loop, serving, until
 
 STAGES = "encode", "denoise", "decode"
 
@@ -149,3 +153,21 @@ def test_files_and_lists_that_no_adapter_could_be_are_refused_by_their_cause(fil
         (tmp_path / "adapter_config.json").write_text(" " * 2**19)
         assert "adapter_config.json of a.safetensors is larger" in failure(client.add_lora, "new", file("a"))[1]
         assert "use_lora has 2000 items" in failure(client.generate, "a", use_lora=list(map(str, range(2000))))[1]
+
+
+def test_a_replica_takes_no_adapter_that_was_cut_short():
+    async def messages():
+        lora = Lora(name="new", version="1", files=[LoraFile(name="a.safetensors", size=8)])
+        yield LoadRequest(lora=lora.SerializeToString(), limit=100)
+        yield LoadRequest(chunk=b"half")
+
+    async def send():
+        async with aclosing(messages()) as stream:
+            link = StageLink(*service.addresses("denoise"), SECRET)
+            reply = await link.load(stream)
+        await link.close()
+        return reply
+
+    with serving() as (service, _, _):
+        assert "cut short" in on_loop(send()).failure
+        assert not service.engines("denoise")[0].adapters

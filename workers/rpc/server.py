@@ -10,11 +10,12 @@ from typing import Any
 
 import grpc
 
-from ...api.errors import ResultLost, ServiceError
+from ...api.errors import ResultLost, ServiceError, StageFailed
 from ...protos.internal.stage_pb2 import FetchRequest, FetchResponse, LoadRequest, LoadResponse, RunRequest, RunResponse
 from ...protos.internal.stage_pb2_grpc import StageServiceServicer, add_StageServiceServicer_to_server
 from ...protos.link import StageLink
 from ...protos.transport import SERVER_OPTIONS, RequireToken, address, bears
+from ...protos.v1.api_pb2 import Lora
 from ...protos.wire import WireError, checksum, chunks
 from ..errors import Cancelled
 from .runner import LOAD, Runner
@@ -81,14 +82,20 @@ class StageServer(StageServiceServicer):
 
     async def Load(self, requests: AsyncIterator[LoadRequest], context: Any) -> LoadResponse:
         async def files() -> bytes:
-            return b"".join([message.chunk async for message in messages])
+            data = b"".join([message.chunk async for message in messages])
+            # To its reader, a stream that was cancelled ends as a whole one does.
+            if len(data) != sum(file.size for file in lora.files):
+                raise StageFailed("the adapter was cut short on its way to a replica")
+            return data
 
         async def ignore(event: RunResponse) -> None:
             pass
 
         messages = aiter(requests)
+        if (order := await anext(messages, None)) is None:
+            return LoadResponse()  # to a gateway that has hung up
+        job, lora = RunRequest(key=LOAD, request=order.SerializeToString()), Lora.FromString(order.lora)
         try:
-            job = RunRequest(key=LOAD, request=(await anext(messages)).SerializeToString())
             return LoadResponse.FromString(await self._work(job, files, ignore))
         except ServiceError as failure:
             return LoadResponse(failure_kind=type(failure).__name__, failure=str(failure))
