@@ -7,7 +7,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -26,6 +26,7 @@ from .blueprint import Blueprint, Ledger
 from .capacity import place, refusal
 from .controller import Controller
 from .reservation import groups_of, remove_group
+from .runtime import swept
 from .scaling import Scaler
 from .worker import LoadEngine
 
@@ -72,8 +73,10 @@ class Deployment:
         return address(self.config.host, self.port)
 
     def __enter__(self) -> Self:
-        # With no state_dir, jobs are kept here, so that they outlive the gateway. This process removes it.
+        # With no state_dir, jobs and adapters are kept here, so that they outlive the gateway.
         self._scratch = Path(ray.get_runtime_context().get_temp_dir()) / f"{self.blueprint.name}-jobs"
+        self._janitor = ExitStack()
+        self._janitor.enter_context(swept(str(self._scratch)))
         self._thread.start()
         return self
 
@@ -82,7 +85,8 @@ class Deployment:
         self._thread.join(2)
         for actor in filter(None, (self.gateway, self.controller)):
             ray.kill(actor)
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        shutil.rmtree(self._scratch, ignore_errors=True)  # `ray job stop` ends the janitor too
+        self._janitor.close()
         for group in groups_of(self.blueprint.name):
             remove_group(group)
 
@@ -195,7 +199,7 @@ class Deployment:
                 return
             except RayTaskError as error:
                 if time.monotonic() > deadline:
-                    raise DeploymentError(f"cannot listen on {self.address}: {error.cause}") from None
+                    raise DeploymentError(f"the gateway cannot start on {self.address}: {error.cause}") from None
                 time.sleep(TICK)
 
     def _lose(self, part: str) -> None:

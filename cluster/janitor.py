@@ -1,4 +1,4 @@
-"""Outlives the command, however that ends, and removes its private Ray: `janitor.py VARIABLE FOLDER`.
+"""Outlives the command, however that ends, and removes what it left: `janitor.py VARIABLE FOLDER`.
 
 It waits for a line on its standard input, or its end. Then it kills the processes whose VARIABLE is FOLDER.
 """

@@ -59,7 +59,8 @@ def private_environment(scratch: Path) -> dict[str, str]:
 @contextmanager
 def private_ray(cpus: int, gpus: int = 0, show_logs: bool = False) -> Iterator[None]:
     home = str(Path.home())
-    with _scratch_folder() as scratch:
+    # Ray puts sockets here, and their paths must be short.
+    with swept(tempfile.mkdtemp(prefix="quadtone-", dir="/tmp")) as scratch:
         settings = private_environment(Path(scratch))
         with _environment({key: value for key, value in settings.items() if key != "HOME"}):
             ray = _import_ray()
@@ -111,9 +112,8 @@ def _logging(show_logs: bool) -> dict[str, Any]:
 
 
 @contextmanager
-def _scratch_folder() -> Iterator[str]:
-    """Ray does not wait for its workers, and cleans nothing up after a SIGKILL. A process of our own does both."""
-    folder = tempfile.mkdtemp(prefix="quadtone-", dir="/tmp")  # Ray puts sockets here, and their paths must be short
+def swept(folder: str) -> Iterator[str]:
+    """Removes a folder, and the processes whose MARK it is, even after a SIGKILL. Ray itself does neither."""
     command = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), MARK, folder]
     janitor = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
     try:

@@ -2,9 +2,12 @@
 
 import hashlib
 import itertools
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
@@ -141,3 +144,35 @@ def test_a_group_is_kept_through_an_abandoned_request_a_shared_error_and_an_adap
         client.add_lora("new", file)
         assert client.generate("a", use_lora="new").data
         assert (pids(client), client.info().restarts) == (before, {})
+
+
+DRIVER = """
+import sys, time
+from quadtone.cluster.runtime import joined_ray
+from support.serving import deploy, until
+
+with joined_ray(sys.argv[1]), deploy(fake_delay=0, spares=1) as deployment:
+    until(lambda: deployment.topology.spares, 300)
+    print(deployment.blueprint.name, flush=True)
+    time.sleep(600)
+"""
+
+
+def test_a_killed_command_leaves_nothing_on_a_cluster_that_it_joined(cluster):
+    import ray
+
+    from quadtone.cluster.reservation import groups_of
+
+    def left():
+        ranks = [one for one in ray.util.list_named_actors(all_namespaces=True) if one["namespace"] == name]
+        return len(ranks), len(groups_of(name)), len(list(Path(context.get_temp_dir()).glob(f"{name}*")))
+
+    context = ray.get_runtime_context()
+    command = [sys.executable, "-c", DRIVER, context.gcs_address]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[1]) as driver:
+        try:
+            name = driver.stdout.readline().strip()
+            assert left() == (4, 4, 1)
+        finally:
+            driver.kill()
+    until(lambda: left() == (0, 0, 0), PATIENCE)
