@@ -68,7 +68,8 @@ def private_ray(cpus: int, gpus: int = 0, show_logs: bool = False) -> Iterator[N
 
             keep_to_loopback()
             try:
-                own = _environment({"HOME": scratch, MARK: scratch})
+                # Without SPT_NOENV, a process that sets its title writes over the mark.
+                own = _environment({"HOME": scratch, MARK: scratch, "SPT_NOENV": "1"})
                 with own, _own_sigterm_handler(), _quoting_logs(Path(scratch)), without_waiting_for_agents():
                     ray.init(
                         "local",
