@@ -92,7 +92,7 @@ class Controller:
             nodes = {node for room in self._rooms.values() for node in room.nodes.values()}
             self._spares.keep_to(nodes)
             # Not while a replica starts, whose processor time their imports would take.
-            if all(self._is_warm(one) or not one.room.ready for one in self._supervisors):
+            if all(self._is_warm(one) or one.failure or not one.room.ready for one in self._supervisors):
                 self._spares.replenish(nodes - self._draining.keys())
             await asyncio.sleep(TICK)
 
