@@ -2,9 +2,13 @@
 request is lost or changed. `spares` compares the recovery from a killed rank with spares and without.
 
 python benchmarks/chaos.py [faults] [spares] [--faults 100] [--model demo]
+
+`--model none` gives `faults` stages that only sleep and hash their inputs, which is several times as quick.
 """
 
 import argparse
+import hashlib
+import importlib
 import itertools
 import os
 import random
@@ -15,14 +19,18 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import psutil
 
+from quadtone.api.model_info import ModelInfo
 from quadtone.client import Client, RequestError
+from quadtone.protos.v1.api_pb2 import GenerateRequest, Worker
+from quadtone.workers.rpc.engine import AdapterReport, OnStep
 
 if TYPE_CHECKING:
     from quadtone.cluster.deployment import Deployment
@@ -40,6 +48,33 @@ class Recovery:
     fault: str
     seconds: float  # from the signal until everything is replaced and a new request has been answered
     requests: int  # answered so far
+
+
+class Hashing:
+    """A stage whose result follows from its request, its input and the files of the adapters that are named."""
+
+    def __init__(self, *_: object) -> None:
+        self.adapters: dict[str, bytes] = {}
+
+    def run(self, request: GenerateRequest, inputs: bytes, on_step: OnStep, *_: object) -> bytes:
+        for step in range(1, request.steps + 1):
+            time.sleep(0.02)
+            on_step(step, request.steps, True)
+        parts = request.SerializeToString(), inputs, *(self.adapters[name] for name in request.use_lora)
+        return hashlib.sha256(b"".join(parts)).digest()
+
+    def add_adapter(self, name: str, files: Sequence[Any]) -> AdapterReport:
+        self.adapters[name] = Path(files[0].source).read_bytes()
+        return AdapterReport(len(self.adapters[name]), [1])
+
+    def remove_adapter(self, name: str) -> None:
+        del self.adapters[name]
+
+    def describe(self) -> Worker:
+        return Worker(device="none")
+
+    def device_memory(self) -> None:
+        return None
 
 
 def schedule() -> Iterator[tuple[str, str]]:
@@ -145,10 +180,20 @@ def _exists(process: psutil.Process) -> bool:
 def deployed(**settings: Any) -> Iterator["Deployment"]:
     from quadtone.api.config import load_config
     from quadtone.cluster.launch import check_model, launch
+    from quadtone.cluster.runtime import private_ray
     from quadtone.gateway.credentials import Credentials
 
     config = load_config(tp=2, port=0, **settings)
-    with launch(config, check_model(config), Credentials()) as deployment:
+    with ExitStack() as stack:
+        if config.model == "none":
+            stack.enter_context(private_ray(cpus=4))
+            from quadtone.cluster.deployment import Deployment
+
+            info = ModelInfo("none", "none", {"steps": 4, "width": 16, "height": 16}, frozenset(), 16, 1)
+            prepare = partial(importlib.import_module, "quadtone.workers.parallel.group")
+            deployment = stack.enter_context(Deployment(config, info, Hashing, Credentials(), prepare))
+        else:
+            deployment = stack.enter_context(launch(config, check_model(config), Credentials()))
         deployment.wait_ready()
         yield deployment
 
@@ -160,7 +205,7 @@ def random_loras(model: str, folder: Path) -> list[Path]:
     from quadtone.api.model_options import ModelOptions
     from quadtone.workers.model import Model
 
-    layers = Model(ModelOptions(model=model)).skeleton("transformer").named_modules()
+    layers = Model(ModelOptions(model="demo" if model == "none" else model)).skeleton("transformer").named_modules()
     name, layer = next((name, layer) for name, layer in layers if name.endswith("to_q"))
     for path in (paths := [folder / "first.safetensors", folder / "second.safetensors"]):
         down, up = torch.randn(4, layer.in_features) / 10, torch.randn(layer.out_features, 4) / 10
@@ -169,7 +214,7 @@ def random_loras(model: str, folder: Path) -> list[Path]:
 
 
 def faults(model: str, count: int) -> None:
-    with tempfile.TemporaryDirectory() as folder, deployed(model=model, spares=2, heartbeat_timeout=10) as deployment:
+    with tempfile.TemporaryDirectory() as folder, deployed(model=model, spares=2, heartbeat_timeout=5) as deployment:
         for one in disturb(deployment, itertools.islice(schedule(), count), random_loras(model, Path(folder))):
             print(f"{one.fault:6} {one.victim:10} {one.seconds:5.1f} s  {one.requests} requests so far", flush=True)
     print("No request was lost or changed.")
