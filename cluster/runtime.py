@@ -24,6 +24,7 @@ PATIENCE = {
     "RAY_health_check_timeout_ms": "120000",
 }
 LOG_LINES = 8
+_TOKEN = secrets.token_hex(32)  # Ray reads it once in a process, so a second start must have the same
 
 
 def cluster_address(given: str | None) -> str | None:
@@ -48,7 +49,7 @@ def private_environment(scratch: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes the node's address 127.0.0.1
         "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_AUTH_TOKEN": _TOKEN,
         "RAY_worker_niceness": "0",  # at Ray's default of 15, workers starve on busy cores
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",

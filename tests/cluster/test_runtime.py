@@ -8,6 +8,21 @@ import pytest
 from quadtone.cluster.ray_private import autoscaler_config_file
 from quadtone.cluster.runtime import private_ray
 
+TWO_STARTS = """
+from quadtone.cluster.runtime import private_ray
+
+for number in range(2):
+    with private_ray(cpus=1):
+        import ray
+
+        print(ray.get(ray.put(number)))
+"""
+
+
+@pytest.mark.slow
+def test_a_program_can_start_a_private_ray_again():
+    assert subprocess.check_output([sys.executable, "-c", TWO_STARTS], text=True, timeout=300).split() == ["0", "1"]
+
 
 def test_a_ray_that_does_not_start_is_quoted_and_leaves_no_folder(monkeypatch):
     def init(*_, _temp_dir, **options):
