@@ -62,7 +62,8 @@ def soak(requests: int, state: Path) -> None:
     def one(index: int) -> tuple[str, object]:
         name, call = calls[index % len(calls)]
         try:
-            return name, call(f"a red circle on black {index}")
+            # Every round has the same prompts: new ones would go on filling the encoder's cache, up to its 256 MiB.
+            return name, call(f"a red circle on black {index % ROUND}")
         except RequestError as error:
             return name, error.code().name
         except InterruptedError:
@@ -82,9 +83,10 @@ def soak(requests: int, state: Path) -> None:
             for start in range(0, requests, ROUND):
                 outcomes.update(pool.map(one, range(start, start + ROUND)))
                 time.sleep(2 * RETENTION)
-                memory, files = sum(p.memory_info().rss for p in actors) / 1e6, sum(p.num_fds() for p in actors)
+                each, files = [p.memory_info().rss / 1e6 for p in actors], sum(p.num_fds() for p in actors)
+                memory = f"{sum(each):.0f} MB ({' + '.join(f'{one:.1f}' for one in each)})"
                 disk = f"{size_of(state):.1f} MB of state, {size_of(logs):.1f} MB of Ray's"
-                print(f"{start + ROUND}: {memory:.0f} MB, {files} open files, {disk}", flush=True)
+                print(f"{start + ROUND}: {memory}, {files} open files, {disk}", flush=True)
             print(dict(outcomes), "restarts:", dict(client.info().restarts))
 
 

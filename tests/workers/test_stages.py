@@ -1,5 +1,6 @@
 """The three stages with real models and no Ray, against diffusers' own pipeline."""
 
+import copyreg
 import io
 import json
 import shutil
@@ -60,6 +61,12 @@ def test_the_picture_is_diffusers_own_and_depends_on_each_option_that_shapes_it(
         assert distance(picture(pipeline, **{name: others[name]}), expected) > 4, name
     assert distance(picture(pipeline), expected) <= 1
     assert distance(picture(pipeline, width=48), diffusers_result(tiny_flux, "a heron", 1, width=48)) <= 1
+
+
+def test_no_generator_is_copied_because_torch_leaks_each_copy(pipeline, monkeypatch):
+    expected = picture(pipeline)
+    monkeypatch.setitem(copyreg.dispatch_table, torch.Generator, lambda _: pytest.fail("a generator was copied"))
+    assert distance(picture(pipeline), expected) == 0
 
 
 def test_schnell(tmp_path, pipeline):

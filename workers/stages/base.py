@@ -6,6 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -178,7 +179,7 @@ class Stage(ABC):
             if generator := carried["values"].get("generator"):  # an earlier stage has drawn some of the seed's noise
                 values["generator"] = generator
             values |= {name: values[name].cpu() for name in self.family.on_host if name in values}
-            state = workflow.pipeline(state=PipelineState(values, carried["kwargs_mapping"]))
+            state = workflow.pipeline(state=_State(values, carried["kwargs_mapping"]))
             return self.result(context, state, workflow.needed_later)
 
     def _load(self, on_load: OnLoad) -> dict[str, Any]:
@@ -216,6 +217,14 @@ class Stage(ABC):
             # A plain attribute: if it were registered, diffusers might take the meta device for the pipeline's.
             setattr(pipeline, name, skeleton)
         return Workflow(pipeline, needed_after(self.name, stages))
+
+
+class _State(PipelineState):
+    """diffusers copies the state that it is given, and torch leaks 2.6 kB with each copy of a generator."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> PipelineState:
+        generator = self.values.get("generator")
+        return PipelineState(*deepcopy((self.values, self.kwargs_mapping), memo | {id(generator): generator}))
 
 
 def _same(value: Any, given: Any) -> bool:
