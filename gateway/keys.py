@@ -127,5 +127,8 @@ class Keys:
             self._callers, self._fault = read_keys(self._path), None
             log.info("%d keys in %s", len(self._callers), self._path)
         except ConfigError as error:
-            self._fault = f"{error}. No change to it has taken effect"
-            log.error("%s", self._fault)
+            if isinstance(error.__context__, OSError):
+                self._stamp = ()  # it may pass, as when no file can be opened under load, and a key may be revoked
+            if (fault := f"{error}. No change to it has taken effect") != self._fault:
+                log.error("%s", fault)
+            self._fault = fault

@@ -117,15 +117,21 @@ class Jobs:
             if known := await self._known(identity):
                 return known
             self._service.check_key(caller)
-            if len(self._runner.live) >= self._config.max_jobs:
-                raise QueueFull(f"{QUEUE_FULL} of jobs ({self._config.max_jobs}); try again later")
-            data, limit = _bytes(request), self._config.job_storage_mib << 20
-            if len(data) + await self._runner.on_disk(self._store.unended_bytes) > limit:
-                raise QueueFull(f"{QUEUE_FULL} of jobs' uploads (job_storage_mib); try again later")
-            job.id, job.created_at = f"job_{secrets.token_hex(12)}", time.time()
-            await self._runner.on_disk(self._store.add, job, identity, data)
+            self._service.open_jobs[caller.name] += 1  # or a request could take its place while it is written
+            try:
+                await self._add(job, identity, _bytes(request))
+            finally:
+                self._service.open_jobs[caller.name] -= 1
             self._runner.start(job, caller.name)
             return self._status(job)
+
+    async def _add(self, job: Job, identity: Identity, data: bytes) -> None:
+        if len(self._runner.live) >= self._config.max_jobs:
+            raise QueueFull(f"{QUEUE_FULL} of jobs ({self._config.max_jobs}); try again later")
+        if len(data) + await self._runner.on_disk(self._store.unended_bytes) > self._config.job_storage_mib << 20:
+            raise QueueFull(f"{QUEUE_FULL} of jobs' uploads (job_storage_mib); try again later")
+        job.id, job.created_at = f"job_{secrets.token_hex(12)}", time.time()
+        await self._runner.on_disk(self._store.add, job, identity, data)
 
     async def _known(self, identity: Identity) -> Job | None:
         if not (identity.idempotency_key and (found := await self._runner.on_disk(self._store.find, identity))):

@@ -1,8 +1,10 @@
 """Named keys, priorities and an operator's limits."""
 
+import errno
 import hashlib
 import logging
 import subprocess
+import threading
 from functools import partial
 
 import pytest
@@ -10,7 +12,8 @@ from grpc import StatusCode
 
 from quadtone.api.config import ConfigError, load_config
 from quadtone.gateway.credentials import Credentials
-from quadtone.gateway.keys import Caller, read_keys
+from quadtone.gateway.jobs.store import JobStore
+from quadtone.gateway.keys import Caller, Keys, read_keys
 from quadtone.gateway.line import MOST_PASSES, Line, Ticket
 from support.http import serving_http
 from support.serving import Gated, failure, serving, until
@@ -56,6 +59,40 @@ def test_a_file_that_is_broken_while_it_is_edited_changes_nothing_and_the_admin_
         assert "my-secret-key" not in notice
         with service.client(token="bobbob") as bob:
             assert not bob.info().notices
+
+
+def test_a_revocation_takes_effect_once_the_file_can_be_opened_again(tmp_path, monkeypatch, caplog):
+    def no_descriptor(*_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    keys = Keys(file := write_keys(tmp_path / "keys.yaml", ann="", bob=""))
+    assert keys.find("annann")
+    write_keys(file, bob="")
+    with monkeypatch.context() as patch:
+        patch.setattr("quadtone.gateway.keys.read_text", no_descriptor)
+        assert keys.find("bobbob")
+        assert "Too many open files" in keys.fault
+    assert (keys.find("annann"), keys.fault) == (None, None)
+    assert caplog.text.count("Too many open files") == 1
+
+
+def test_a_job_counts_against_its_key_while_it_is_being_stored(tmp_path, monkeypatch):
+    storing, stored, add = threading.Event(), threading.Event(), JobStore.add
+
+    def add_slowly(*arguments):
+        storing.set()
+        stored.wait(60)
+        add(*arguments)
+
+    monkeypatch.setattr(JobStore, "add", add_slowly)
+    file = write_keys(tmp_path / "keys.yaml", bob="max_queued: 1")
+    with serving(keys_file=file) as (service, _, pool), service.client(token="bobbob") as bob:
+        job = pool.submit(bob.submit, "a")
+        assert storing.wait(60)
+        assert "for the key bob (1)" in failure(bob.generate, "a")[1]
+        stored.set()
+        assert job.result().result().data
+        assert bob.generate("a").data
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
