@@ -54,9 +54,9 @@ def show_layouts(config: "Config", options: dict[str, Any], gpus: int, card: "Ca
 
 
 def _cells(one: "Layout") -> tuple[str, ...]:
-    weights, activations, sent = (
-        f"{n / 1e9:,.1f} GB" for n in (one.weight_bytes, one.activation_bytes, one.sent_bytes)
-    )
+    from rich.filesize import decimal
+
+    weights, activations, sent = (decimal(round(n)) for n in (one.weight_bytes, one.activation_bytes, one.sent_bytes))
     counts = map(str, (one.mesh.tp, one.mesh.sp, one.mesh.cfg, one.replicas, one.encoder_tp))
     offload, fits = ("yes" if flag else "no" for flag in (one.offload, one.fits))
     return *counts, offload, weights, activations, fits, sent, f"~{one.seconds:,.1f} s"
