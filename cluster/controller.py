@@ -15,7 +15,7 @@ from ..api.options import STAGES
 from ..gateway.topology import Readiness, Topology
 from .blueprint import Blueprint, Ledger
 from .capacity import free_nodes, node_sizes
-from .placement import Placed, fits, strategy
+from .placement import Placed, Resources, fits, strategy
 from .ray_private import draining_nodes
 from .reservation import Reservation, groups_of, remove_group
 from .spares import Spares
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 TICK = 0.25
 RESERVE_POLLS = 60
 STUCK_AFTER = 10.0  # seconds that a stage has no room at all, before the others are moved to make some
+LONGEST_STUCK = 120.0  # that time doubles, up to this, whenever moving them has not helped
 
 
 class Controller:
@@ -37,8 +38,7 @@ class Controller:
         self._rooms: dict[int, Reservation] = {}  # by group
         self._supervisors: list[Supervisor] = []
         self._draining: dict[str, float] = {}  # by node: since when
-        self._all_had_room = time.monotonic()
-        self._rearranged_on: set[str] = set()  # the nodes that there were then
+        self._all_had_room, self._patience = time.monotonic(), STUCK_AFTER
         self._task: asyncio.Task[None] | None = None
 
     async def reconcile(self, desired: Mapping[str, int], gateway: Readiness) -> tuple[Topology, Ledger]:
@@ -87,7 +87,7 @@ class Controller:
             self._resize()
             for stage in STAGES:
                 self._hand_over(stage)
-            self._make_room()
+            await self._make_room()
             await self._reserve()
             nodes = {node for room in self._rooms.values() for node in room.nodes.values()}
             self._spares.keep_to(nodes)
@@ -131,33 +131,40 @@ class Controller:
                 if warm >= self._desired[stage] or (warm and overdue and not all(o.room.ready for o in others)):
                     one.leave()
 
-    def _make_room(self) -> None:
+    async def _make_room(self) -> None:
         """For a stage that has none, which stops the whole service."""
         ready = [index for index, room in self._rooms.items() if room.ready and not self._draining_since(room)]
         without = [stage for stage in STAGES if not any(one.room.ready for one in self._staying(stage))]
         if not without:
-            self._all_had_room, self._rearranged_on = time.monotonic(), set()
-        elif time.monotonic() - self._all_had_room > STUCK_AFTER:
+            self._all_had_room, self._patience = time.monotonic(), STUCK_AFTER
+        elif time.monotonic() - self._all_had_room > self._patience:
             for stage in without:
                 if self._layout.find_room(stage, ready):
                     self._remove(self._staying(stage)[-1])
                     self._supervise(self._layout.add(stage, ready))
                     return
-            self._rearrange()
+            await self._rearrange()
 
-    def _rearrange(self) -> None:
+    async def _rearrange(self) -> None:
         """Ray gives a node to whichever group it first suits, so a small one may sit where only a wide one fits."""
-        free = free_nodes(self._blueprint.name)
-        nodes = {node: free[node] for node in free.keys() - self._draining.keys()}
         least = self._layout.resized(dict.fromkeys(STAGES, 1)).groups.values()
-        self._all_had_room = time.monotonic()
-        if nodes.keys() != self._rearranged_on and fits(least, list(nodes.values())):
+
+        def fit_on(nodes: Mapping[str, Resources]) -> bool:
+            return fits(least, [free for node, free in nodes.items() if node not in self._draining])
+
+        if fit_on(free_nodes(self._blueprint.name)):
             log.warning("the stages are in each other's way, and are being placed again")
-            self._rearranged_on = set(nodes)
+            self._patience = min(2 * self._patience, LONGEST_STUCK)
             for one in list(self._supervisors):
                 self._remove(one)
             for placed in self._layout.fill(self._desired):
                 self._supervise(placed)
+            # Ray frees a removed group a moment later. Asked before then, it passes over the widest for the next.
+            for _ in range(RESERVE_POLLS):
+                if fit_on(free_nodes()):
+                    break
+                await asyncio.sleep(TICK)
+        self._all_had_room = time.monotonic()
 
     async def _reserve(self) -> None:
         """First what the stages' first replicas need, and of that the widest."""

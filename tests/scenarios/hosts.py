@@ -9,7 +9,7 @@ import psutil
 
 from quadtone.client import Client
 from quadtone.cluster.runtime import joined_ray
-from support.jobs import ray_cluster
+from support.jobs import PATIENCE, ray_cluster
 from support.serving import deploy, until
 
 HEAD = "10.77.0.1"
@@ -63,7 +63,7 @@ def run(cluster):
     with across as deployment, Client(deployment.address) as client, ThreadPoolExecutor() as pool:
         assert hosts_of(client, "denoise") == {small.address, large.address}
         expected, steps = client.generate("a", seed=1, steps=100).data, []
-        result = pool.submit(client.generate, "a", seed=1, steps=100, on_progress=steps.append)
+        result = pool.submit(client.generate, "a", seed=1, steps=100, on_progress=steps.append, timeout=PATIENCE)
         until(lambda: any(one.step for one in steps))
         ip(f"link set {small.link} down")
         cluster.wait(lambda: small.address not in nodes() and client.info().restarts.get("denoise"))
@@ -80,7 +80,7 @@ def run(cluster):
         small.crash()
         cluster.wait(lambda: small.address not in nodes())
         large.crash()
-        result = pool.submit(client.generate, "a", seed=1, steps=100)
+        result = pool.submit(client.generate, "a", seed=1, steps=100, timeout=PATIENCE)
         cluster.wait(lambda: nodes() == {HEAD})
         large.boot()
         cluster.wait(lambda: large.address in hosts_of(client, "decode") | hosts_of(client, "denoise"))
