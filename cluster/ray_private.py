@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from inspect import signature
 from socket import create_server
 from typing import Any
 
@@ -22,17 +23,26 @@ def never_start_by_itself() -> None:
 
 @contextmanager
 def without_waiting_for_agents() -> Iterator[None]:
-    """For `ray.init`. The raylet dies if its agents take 15 s to report their ports, unless it has chosen them."""
+    """The raylet dies if its agents take 15 s to write their ports to files, so those are written for them."""
     names = "metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port"
     with ExitStack() as stack:
         ports = {name: stack.enter_context(create_server(("127.0.0.1", 0))).getsockname()[1] for name in names}
-    module: Any = ray._private.parameter
-    parameters = module.RayParams
-    module.RayParams = lambda **given: parameters(**given | ports | {"no_monitor": True})
+    private: Any = ray._private
+    core: Any = ray._raylet
+    parameters, start_raylet = private.parameter.RayParams, private.services.start_raylet
+
+    def start_with_port_files(*arguments: Any, **named: Any) -> Any:
+        given = signature(start_raylet).bind(*arguments, **named).arguments
+        for name, port in ports.items():
+            core.persist_port(given["session_dir"], given["node_id"], name, port)
+        return start_raylet(*arguments, **named)
+
+    private.parameter.RayParams = lambda **given: parameters(**given | ports | {"no_monitor": True})
+    private.services.start_raylet = start_with_port_files
     try:
         yield
     finally:
-        module.RayParams = parameters
+        private.parameter.RayParams, private.services.start_raylet = parameters, start_raylet
 
 
 def free_resources() -> dict[str, dict[str, float]]:

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -17,11 +18,27 @@ for number in range(2):
 
         print(ray.get(ray.put(number)))
 """
+STUCK_AGENT = """
+import pathlib, sys, time
+
+if any(argument.endswith("dashboard/agent.py") for argument in sys.orig_argv):
+    pathlib.Path(__file__).with_name("stuck").touch()
+    time.sleep(300)
+"""
 
 
 @pytest.mark.slow
 def test_a_program_can_start_a_private_ray_again():
     assert subprocess.check_output([sys.executable, "-c", TWO_STARTS], text=True, timeout=300).split() == ["0", "1"]
+
+
+@pytest.mark.slow
+def test_a_private_ray_starts_however_long_its_dashboard_agent_takes(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(STUCK_AGENT)
+    command = [sys.executable, "-c", TWO_STARTS.replace("range(2)", "range(1)")]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    assert subprocess.check_output(command, env=environment, text=True, timeout=300).split() == ["0"]
+    assert (tmp_path / "stuck").exists()
 
 
 def test_a_ray_that_does_not_start_is_quoted_and_leaves_no_folder(monkeypatch):
