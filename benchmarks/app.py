@@ -10,7 +10,6 @@ import http.client
 import json
 import logging
 import multiprocessing
-import socket
 import sqlite3
 import statistics
 import tempfile
@@ -36,7 +35,7 @@ from quadtone.client import Client, RequestError
 from quadtone.gateway.credentials import Credentials
 from quadtone.gateway.jobs.store import JobStore
 from quadtone.gateway.topology import Replica, Topology
-from quadtone.protos.transport import CHANNEL_OPTIONS
+from quadtone.protos.transport import CHANNEL_OPTIONS, free_port
 from quadtone.protos.v1.api_pb2 import GenerateRequest, Worker
 from quadtone.workers.rpc.runner import Runner
 from quadtone.workers.rpc.server import StageServer
@@ -71,8 +70,7 @@ def serve_gateway(config: Config, ready: Any, replicas: tuple[Replica, ...] = ()
 @contextmanager
 def server(serve: Callable[[Config, Any], None], state: Path) -> Iterator[tuple[Config, psutil.Process]]:
     """In a process of its own."""
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
-        config = load_config(port=one.getsockname()[1], http_port=two.getsockname()[1], state_dir=state, device="cpu")
+    config = load_config(port=free_port(), http_port=free_port(), state_dir=state, device="cpu")
     context = multiprocessing.get_context("spawn")
     process = context.Process(target=serve, args=(config, ready := context.Event()))
     process.start()

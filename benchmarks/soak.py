@@ -6,7 +6,6 @@ python benchmarks/soak.py [--requests 10000]
 import argparse
 import http.client
 import json
-import socket
 import tempfile
 import time
 from collections import Counter
@@ -22,6 +21,7 @@ from quadtone.api.config import load_config
 from quadtone.client import Client, Progress, RequestError
 from quadtone.cluster.launch import check_model, launch
 from quadtone.gateway.credentials import Credentials
+from quadtone.protos.transport import free_port
 
 ROUND = 1000
 RETENTION = 5  # seconds
@@ -69,8 +69,7 @@ def soak(requests: int, state: Path) -> None:
         except InterruptedError:
             return name, "interrupted"
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     config = load_config(port=0, http_port=port, state_dir=state, job_retention=RETENTION, device="cpu")
     with launch(config, check_model(config), Credentials()) as deployment, ThreadPoolExecutor(4) as pool:
         import ray

@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from inspect import signature
-from socket import create_server
 from typing import Any
 
 import psutil
 import ray
+
+from ..protos.transport import free_port
+
+AGENT_PORTS = "metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port"
 
 
 def keep_to_loopback() -> None:
@@ -21,28 +24,25 @@ def never_start_by_itself() -> None:
     ray._private.auto_init_hook.enable_auto_connect = False
 
 
-@contextmanager
-def without_waiting_for_agents() -> Iterator[None]:
+def without_waiting_for_agents() -> AbstractContextManager[None]:
     """The raylet dies if its agents take 15 s to write their ports to files, so those are written for them."""
-    names = "metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port"
-    with ExitStack() as stack:
-        ports = {name: stack.enter_context(create_server(("127.0.0.1", 0))).getsockname()[1] for name in names}
-    private: Any = ray._private
     core: Any = ray._raylet
-    parameters, start_raylet = private.parameter.RayParams, private.services.start_raylet
+    start_raylet = ray._private.services.start_raylet
 
     def start_with_port_files(*arguments: Any, **named: Any) -> Any:
         given = signature(start_raylet).bind(*arguments, **named).arguments
-        for name, port in ports.items():
-            core.persist_port(given["session_dir"], given["node_id"], name, port)
-        return start_raylet(*arguments, **named)
+        for name in AGENT_PORTS:
+            given[name] = given.get(name) or free_port()
+            core.persist_port(given["session_dir"], given["node_id"], name, given[name])
+        return start_raylet(**given)
 
-    private.parameter.RayParams = lambda **given: parameters(**given | ports | {"no_monitor": True})
-    private.services.start_raylet = start_with_port_files
-    try:
-        yield
-    finally:
-        private.parameter.RayParams, private.services.start_raylet = parameters, start_raylet
+    return _replaced(ray._private.services, "start_raylet", start_with_port_files)
+
+
+def without_autoscaler() -> AbstractContextManager[None]:
+    """`ray.init` has no argument for this."""
+    parameters = ray._private.parameter.RayParams
+    return _replaced(ray._private.parameter, "RayParams", lambda **given: parameters(**given | {"no_monitor": True}))
 
 
 def free_resources() -> dict[str, dict[str, float]]:
@@ -64,3 +64,13 @@ def autoscaler_config_file() -> str | None:
                     path = os.path.expanduser(value)  # `ray up` gives it with a ~
                     return path if os.path.isabs(path) else os.path.join(process.cwd(), path)
     return None
+
+
+@contextmanager
+def _replaced(module: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, before)

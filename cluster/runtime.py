@@ -65,13 +65,19 @@ def private_ray(cpus: int, gpus: int = 0, show_logs: bool = False) -> Iterator[N
         settings = private_environment(Path(scratch))
         with _environment({key: value for key, value in settings.items() if key != "HOME"}):
             ray = _import_ray()
-            from .ray_private import keep_to_loopback, without_waiting_for_agents
+            from .ray_private import keep_to_loopback, without_autoscaler, without_waiting_for_agents
 
             keep_to_loopback()
             try:
                 # Without SPT_NOENV, a process that sets its title writes over the mark.
                 own = _environment({"HOME": scratch, MARK: scratch, "SPT_NOENV": "1"})
-                with own, _own_sigterm_handler(), _quoting_logs(Path(scratch)), without_waiting_for_agents():
+                with (
+                    own,
+                    _own_sigterm_handler(),
+                    _quoting_logs(Path(scratch)),
+                    without_autoscaler(),
+                    without_waiting_for_agents(),
+                ):
                     ray.init(
                         "local",
                         num_cpus=cpus,

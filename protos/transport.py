@@ -50,6 +50,13 @@ def listen(host: str, port: int) -> socket.socket:
     return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
 
 
+def free_port() -> int:
+    """For a server that is yet to start. For a minute, Linux gives it only to one that asks for it by number."""
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()  # the end that closes first stays in TIME_WAIT
+        return server.getsockname()[1]
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback

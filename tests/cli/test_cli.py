@@ -12,7 +12,8 @@ from typer.testing import CliRunner
 from quadtone.cli.main import app
 from quadtone.client import exchange
 from quadtone.cluster import launch
-from support.serving import LocalService, free_port
+from quadtone.protos.transport import free_port
+from support.serving import LocalService
 
 
 @pytest.fixture(autouse=True)

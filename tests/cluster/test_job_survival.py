@@ -12,8 +12,9 @@ import pytest
 from quadtone.api.config import ConfigError
 from quadtone.client import Client
 from quadtone.gateway.jobs.store import JobStore
+from quadtone.protos.transport import free_port
 from support.commands import started, user_environment
-from support.serving import deploy, free_port, serving, until
+from support.serving import deploy, serving, until
 
 pytestmark = pytest.mark.slow
 

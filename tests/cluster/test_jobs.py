@@ -13,10 +13,11 @@ import pytest
 import yaml
 
 from quadtone.client import Client, RequestError
+from quadtone.protos.transport import free_port
 from support.chart import Release, container, plain_environment
 from support.commands import alive
 from support.jobs import PATIENCE, http_status, ray_cluster
-from support.serving import free_port, until
+from support.serving import until
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ import pytest
 
 from quadtone.client import Client
 from quadtone.cluster.placement import PlacementError
-from support.serving import deploy, free_port, until
+from support.serving import deploy, until
 
 pytestmark = pytest.mark.slow
 
@@ -38,6 +38,8 @@ def node(gpus):
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
+    from quadtone.cluster.ray_private import without_waiting_for_agents
+
     context, before = ray.get_runtime_context(), gpu_nodes()
     parameters = RayParams(
         gcs_address=context.gcs_address,
@@ -47,12 +49,13 @@ def node(gpus):
         object_store_memory=80_000_000,
         min_worker_port=0,
         max_worker_port=0,
-        dashboard_agent_listen_port=free_port(),
+        dashboard_agent_listen_port=0,
         temp_dir=context.get_temp_dir(),
         include_log_monitor=False,
         no_monitor=True,
     )
-    started = Node(parameters, head=False, shutdown_at_exit=False, spawn_reaper=False)
+    with without_waiting_for_agents():
+        started = Node(parameters, head=False, shutdown_at_exit=False, spawn_reaper=False)
     raylet = psutil.Process(started.all_processes["raylet"][0].process.pid)
     try:
         until(lambda: gpu_nodes() > before, 120)

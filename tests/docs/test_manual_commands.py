@@ -11,9 +11,10 @@ import typer
 from typer.testing import CliRunner
 
 from quadtone.cli.main import app
+from quadtone.protos.transport import free_port
 from support.commands import started
 from support.manual import PAGES, blocks, links, prose, read
-from support.serving import free_port, until
+from support.serving import until
 
 SERVE = "quadtone serve demo --http-port 8000"
 RUN_ELSEWHERE = {"docs/app.md"}  # by tests/gateway/test_app_guide.py

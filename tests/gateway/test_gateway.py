@@ -19,10 +19,11 @@ from safetensors.numpy import load_file
 
 from quadtone.client import AsyncClient, Client, RequestError, exchange
 from quadtone.gateway.topology import StartFailure
+from quadtone.protos.transport import free_port
 from quadtone.protos.v1.api_pb2 import GenerateRequest
 from quadtone.protos.v1.api_pb2_grpc import QuadtoneServiceStub
 from support.fake_stage import FakeStage
-from support.serving import Gated, LocalService, failure, free_port, on_loop, serving, until
+from support.serving import Gated, LocalService, failure, on_loop, serving, until
 
 
 @pytest.fixture(scope="module")

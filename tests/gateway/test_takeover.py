@@ -11,8 +11,9 @@ import openai
 import pytest
 
 from quadtone.client import Client
+from quadtone.protos.transport import free_port
 from support.fake_stage import INFO
-from support.serving import Gated, free_port, on_loop, serving, until
+from support.serving import Gated, on_loop, serving, until
 
 TOKEN = "the-same-in-both"
 

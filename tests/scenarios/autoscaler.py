@@ -24,7 +24,7 @@ def start_head(cluster):
         "idle_timeout_minutes": 0.05,
         "provider": {
             "type": "external",  # as fake_multinode, it would need a file of defaults that Ray's wheel lacks
-            "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
+            "module": "scenarios.provider.Provider",
             "gcs_address": cluster.environment["RAY_ADDRESS"],
             "head_node_id": HEAD,
             "use_node_id_as_ip": True,

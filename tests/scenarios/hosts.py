@@ -35,7 +35,8 @@ class Host:
         head, cpus = self.cluster.environment["RAY_ADDRESS"], f"--num-cpus={self.cpus}"
         start = f"ray start --block --address={head} --node-ip-address={self.address} {cpus} {STORE}"
         self.ray = self.cluster.start(f"{self.link}-ray", [*self.inside, *start.split()])
-        self.cluster.wait(lambda: self.address in nodes())
+        self.cluster.wait(lambda: self.address in nodes() or self.ray.poll() is not None)
+        assert self.ray.poll() is None, self.cluster.log(f"{self.link}-ray")
 
     def crash(self):
         for process in (self.ray, *self.ray.children(recursive=True)):

@@ -12,7 +12,8 @@ import pytest
 import yaml
 
 from quadtone.api.config import load_config
-from support.serving import free_port, until
+from quadtone.protos.transport import free_port
+from support.serving import until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 CHART, EXAMPLES = DEPLOY / "chart", DEPLOY / "examples"

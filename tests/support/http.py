@@ -5,7 +5,8 @@ from contextlib import contextmanager
 import httpx2
 import openai
 
-from support.serving import free_port, serving
+from quadtone.protos.transport import free_port
+from support.serving import serving
 
 
 @contextmanager

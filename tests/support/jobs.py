@@ -13,18 +13,29 @@ from pathlib import Path
 import psutil
 
 from quadtone.cluster.runtime import private_environment
+from quadtone.protos.transport import free_port
 from support.commands import user_environment
-from support.serving import free_port, until
+from support.serving import until
 
 PATIENCE = 900  # seconds; only keeps a failure from hanging
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+# Ray's own command, but for the raylet's 15 s limit on its agents, which a busy test machine does not meet.
+RAY = f"""#!{sys.executable}
+from ray.scripts.scripts import main
+from quadtone.cluster.ray_private import without_waiting_for_agents
+with without_waiting_for_agents():
+    main()
+"""
 
 # What `ray start --address --block` does, signal handling included. That command will not join a cluster on loopback.
 WORKER = """
 import json, signal, sys
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-node = Node(RayParams(**json.loads(sys.argv[1])), head=False, shutdown_at_exit=True)
+from quadtone.cluster.ray_private import without_waiting_for_agents
+with without_waiting_for_agents():
+    node = Node(RayParams(**json.loads(sys.argv[1])), head=False, shutdown_at_exit=True)
 while True:
     signal.pause()
 """
@@ -43,9 +54,12 @@ class Cluster:
         self.folder, self.processes = folder, []
         self.port, self.dashboard_port, self.agent_port = free_port(), free_port(), free_port()
         self.dashboard = f"http://127.0.0.1:{self.dashboard_port}"
+        (programs := folder / "bin").mkdir()
+        (programs / "ray").write_text(RAY)
+        (programs / "ray").chmod(0o755)
         self.environment = user_environment() | private_environment(folder)
         self.environment |= {
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "PATH": os.pathsep.join(map(str, (programs, Path(sys.executable).parent, os.environ["PATH"]))),
             "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
             "RAY_ADDRESS": f"127.0.0.1:{self.port}",
             "RAY_API_SERVER_ADDRESS": self.dashboard,
@@ -77,7 +91,7 @@ class Cluster:
         settings = {key.replace("-", "_"): int(value) for key, value in parameters.items()} | {
             "gcs_address": self.environment["RAY_ADDRESS"],
             "node_ip_address": "127.0.0.1",
-            "dashboard_agent_listen_port": free_port(),
+            "dashboard_agent_listen_port": 0,
             "min_worker_port": 0,
             "max_worker_port": 0,
             "temp_dir": str(self.folder),
