@@ -1,6 +1,7 @@
 import functools
 import logging
 import os
+import signal
 import tempfile
 import time
 from pathlib import Path
@@ -14,6 +15,8 @@ from quadtone.workers.imports import long_lived_imports
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/quadtone-tests-{os.getuid()}")
 # On some processors, importing bitsandbytes asks the hub for a kernel. This is no kernel.
 os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={Path(__file__).parent}/absent"
+# A shell's background job starts with Ctrl-C ignored, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -328,9 +328,7 @@ def test_a_stopped_batch_resumes(tmp_path, capfd, stop, status):
         folder = Folder(tmp_path, service)
         folder.write(*"abcdefgh")
         manifest = folder.out / "manifest.jsonl"
-        # A shell's background job, as a test run may be, starts with Ctrl-C ignored.
-        main = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        main += "from quadtone.cli.main import main; main()"
+        main = "from quadtone.cli.main import main; main()"
         with subprocess.Popen([sys.executable, "-c", main, *folder.arguments()]) as process:
             try:
                 until(lambda: manifest.exists() and manifest.read_text().count('"done"') == 3)
