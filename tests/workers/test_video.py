@@ -2,8 +2,10 @@
 
 import io
 import json
+import multiprocessing
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
@@ -55,6 +57,17 @@ def test_an_mp4_keeps_colours_order_and_channels_and_can_stream():
         assert file.streams.audio[0].rate == 32000
         heard = np.concatenate([frame.to_ndarray() for frame in file.decode(audio=0)], axis=1)
     assert np.abs(heard[:, :32000] - tones).mean() < 0.01
+
+
+def test_a_program_can_fork_after_another_thread_wrote_an_mp4():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(encode_mp4, np.zeros((2, 480, 832, 3), np.uint8), 16, None, "").result()
+        child = multiprocessing.get_context("fork").Process()
+        child.start()
+        child.join(60)
+        status = child.exitcode
+        child.kill()
+    assert status == 0
 
 
 def test_sound_that_is_not_finite_fails_the_request():

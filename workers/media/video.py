@@ -1,12 +1,13 @@
 """Writes an MP4 that browsers play: H.264 in 4:2:0, AAC, and the index before the data."""
 
 import tempfile
+from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
 
 import av
 import numpy as np
-from av.video.reformatter import ColorRange, Colorspace
+from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from numpy.typing import NDArray
 
 from .sound import Sound
@@ -35,17 +36,20 @@ def encode_mp4(frames: NDArray[np.uint8], frame_rate: int, sound: Sound | None, 
                 audio.layout, audio.bit_rate = "stereo", 192_000
                 file.mux(audio.encode(_audio_frame(sound)))
                 file.mux(audio.encode(None))
-            for index, pixels in enumerate(frames):
-                file.mux(video.encode(_video_frame(pixels, index, frame_rate)))
+            for frame in _video_frames(frames, frame_rate):
+                file.mux(video.encode(frame))
             file.mux(video.encode(None))
         return path.read_bytes()
 
 
-def _video_frame(pixels: NDArray[np.uint8], index: int, frame_rate: int) -> av.VideoFrame:
-    frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
-    frame = frame.reformat(format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG)
-    frame.pts, frame.time_base = index, Fraction(1, frame_rate)
-    return frame
+def _video_frames(frames: NDArray[np.uint8], frame_rate: int) -> Iterator[av.VideoFrame]:
+    # `frame.reformat` keeps a converter for as long as its thread lives, and a child forked meanwhile hangs freeing it.
+    convert = VideoReformatter().reformat
+    for index, pixels in enumerate(frames):
+        frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+        frame = convert(frame, format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG)
+        frame.pts, frame.time_base = index, Fraction(1, frame_rate)
+        yield frame
 
 
 def _audio_frame(sound: Sound) -> av.AudioFrame:
