@@ -1,8 +1,7 @@
 """Every use of Ray's private interface, so that an upgrade of Ray has one file to check."""
 
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from inspect import signature
 from typing import Any
 
@@ -10,6 +9,7 @@ import psutil
 import ray
 
 from ..protos.transport import free_port
+from ..workers.replace import replaced
 
 AGENT_PORTS = "metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port"
 
@@ -36,13 +36,13 @@ def without_waiting_for_agents() -> AbstractContextManager[None]:
             core.persist_port(given["session_dir"], given["node_id"], name, given[name])
         return start_raylet(**given)
 
-    return _replaced(ray._private.services, "start_raylet", start_with_port_files)
+    return replaced(ray._private.services, "start_raylet", start_with_port_files)
 
 
 def without_autoscaler() -> AbstractContextManager[None]:
     """`ray.init` has no argument for this."""
-    parameters = ray._private.parameter.RayParams
-    return _replaced(ray._private.parameter, "RayParams", lambda **given: parameters(**given | {"no_monitor": True}))
+    parameters: Any = ray._private.parameter.RayParams
+    return replaced(ray._private.parameter, "RayParams", lambda **given: parameters(**given | {"no_monitor": True}))
 
 
 def free_resources() -> dict[str, dict[str, float]]:
@@ -64,13 +64,3 @@ def autoscaler_config_file() -> str | None:
                     path = os.path.expanduser(value)  # `ray up` gives it with a ~
                     return path if os.path.isabs(path) else os.path.join(process.cwd(), path)
     return None
-
-
-@contextmanager
-def _replaced(module: object, name: str, value: object) -> Iterator[None]:
-    before = getattr(module, name)
-    setattr(module, name, value)
-    try:
-        yield
-    finally:
-        setattr(module, name, before)

@@ -1,4 +1,4 @@
-"""Changes a stock model for a while."""
+"""Changes a stock model, or a library, for a while."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
