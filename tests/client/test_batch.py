@@ -6,7 +6,6 @@ import io
 import json
 import signal
 import subprocess
-import sys
 import threading
 from contextlib import contextmanager
 
@@ -22,6 +21,7 @@ from quadtone.client.batch.manifest import open_manifest
 from quadtone.client.batch.tasks import served_model
 from quadtone.protos.v1.api_pb2 import InfoResponse
 from support import fake_stage
+from support.commands import QUADTONE
 from support.serving import LocalService, until
 
 
@@ -328,8 +328,7 @@ def test_a_stopped_batch_resumes(tmp_path, capfd, stop, status):
         folder = Folder(tmp_path, service)
         folder.write(*"abcdefgh")
         manifest = folder.out / "manifest.jsonl"
-        main = "from quadtone.cli.main import main; main()"
-        with subprocess.Popen([sys.executable, "-c", main, *folder.arguments()]) as process:
+        with subprocess.Popen([QUADTONE, *folder.arguments()]) as process:
             try:
                 until(lambda: manifest.exists() and manifest.read_text().count('"done"') == 3)
             finally:
