@@ -1,27 +1,14 @@
 """Rewrites the generated tables in api.md and models.md from the code: python docs/reference.py"""
 
 import re
+import runpy
 from collections.abc import Iterable
 from pathlib import Path
 
 from quadtone.api.config import flagged_settings
 from quadtone.api.options import OPTIONS, Kind, Option
-from quadtone.workers.families import recipes
-from quadtone.workers.families.recipes import Recipe
 
 PAGE = Path(__file__).parent / "api.md"
-MODELS_PAGE = Path(__file__).parent / "models.md"
-RECIPES_HEADING = (
-    "| Model | Size | Frames | Steps | Guidance | Second expert | Shift | Negative prompt "
-    "| Prompt tokens | Source |"
-)
-NEGATIVE_PROMPTS = {
-    None: "",
-    "": "Empty",
-    " ": "A space",
-    recipes.LTX_NEGATIVE_PROMPT: "LTX's",
-    recipes.WAN_NEGATIVE_PROMPT: "Wan's",
-}
 TYPES = {Kind.ADAPTER: "`NAME[:WEIGHT]`", Kind.SWITCH: "true or false"}
 
 
@@ -57,22 +44,6 @@ def _settings(group: str) -> list[str]:
     ]
 
 
-def _recipe(recipe: Recipe) -> str:
-    cells = [recipe.model, f"{recipe.width}×{recipe.height}"]
-    for number in (
-        recipe.frames,
-        recipe.steps,
-        recipe.guidance,
-        recipe.guidance_2,
-        recipe.flow_shift,
-    ):
-        cells.append("" if number is None else f"{number:g}")
-    cells.append(NEGATIVE_PROMPTS[recipe.negative_prompt])
-    cells.append(str(recipe.max_sequence_length or "All"))
-    cells.append(recipe.source)
-    return f"| {' | '.join(cells)} |\n"
-
-
 def _with_table(page: str, heading: str, rows: Iterable[str]) -> str:
     before, after = re.split(rf"(?m)^{re.escape(heading)}\n(?:\|.*\n)*", page)
     return f"{before}{heading}\n{re.sub(r'[^|]+', '---', heading)}\n{''.join(rows)}{after}"
@@ -86,12 +57,6 @@ def current() -> str:
     return _with_table(page, "| Server key | Flag | Meaning |", _settings("server"))
 
 
-def current_models() -> str:
-    """What models.md should hold."""
-    rows = [_recipe(recipe) for recipe in vars(recipes).values() if isinstance(recipe, Recipe)]
-    return _with_table(MODELS_PAGE.read_text(), RECIPES_HEADING, rows)
-
-
 if __name__ == "__main__":
     PAGE.write_text(current())
-    MODELS_PAGE.write_text(current_models())
+    runpy.run_path(str(Path(__file__).parent / "model_tables.py"), run_name="__main__")

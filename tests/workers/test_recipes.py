@@ -179,8 +179,8 @@ def test_a_variant_has_settings_of_its_own(published_data, tmp_path, name):
 
 
 def test_the_manual_has_the_recipes():
-    script = runpy.run_path(str(Path(__file__).parents[2] / "docs/reference.py"))
-    assert script["MODELS_PAGE"].read_text() == script["current_models"](), "run `make generated`"
+    script = runpy.run_path(str(Path(__file__).parents[2] / "docs/model_tables.py"))
+    assert script["PAGE"].read_text() == script["current"](), "run `make generated`"
 
 
 def test_krea_dev_is_known_by_where_its_pipeline_or_its_transformer_came_from(tiny, tmp_path):
