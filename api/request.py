@@ -16,7 +16,6 @@ from .options import (
     FILES,
     LONG_PROMPT_CHOICES,
     MAX_PROMPT_CHARACTERS,
-    MAX_SEED,
     OPTIONS,
     PICTURES,
     PRIORITIES,
@@ -28,14 +27,11 @@ from .options import (
 from .passes import settle_upsample
 from .picture_sizes import check_output_size_applies, settle_pictures
 from .precise_steps import precise_steps_of
+from .request_limits import check_geometry, check_numbers, check_scheduler
 from .step_cache import cache_of, turns_cache_off
 
-MAX_PIXELS = 4096 * 4096
-MAX_VIDEO_PIXELS = 1 << 31  # over all frames: 1080p for the most frames
 MOST_LORAS = 1000  # in one request
 STRENGTH = 0.6  # as in diffusers' pipelines that start from a picture
-# The schedulers that can add noise to a picture.
-START_FROM_PICTURE = ("euler", "res_multistep", "euler_ancestral")
 
 
 def resolve(request: GenerateRequest, model: ModelInfo) -> GenerateRequest:
@@ -61,10 +57,10 @@ def resolve(request: GenerateRequest, model: ModelInfo) -> GenerateRequest:
     limits_schedulers = resolved.HasField("strength") and not model.any_scheduler_redraws
     if limits_schedulers and not request.HasField("scheduler"):
         resolved.ClearField("scheduler")  # a default one may be unable to start from a picture
-    _check_scheduler(resolved, model)
-    _check_numbers(resolved, model)
+    check_scheduler(resolved, model)
+    check_numbers(resolved, model)
     _settle_guidance(resolved, request, model)
-    _check_geometry(resolved, model)
+    check_geometry(resolved, model)
     cache_of(resolved)
     precise_steps_of(resolved)
     _check_names(resolved, model)
@@ -74,8 +70,8 @@ def resolve(request: GenerateRequest, model: ModelInfo) -> GenerateRequest:
             settle_clips(resolved, request, given_files(request), model)
         else:
             settle_pictures(resolved, request, given_files(request), model)
-        _check_numbers(resolved, model)
-        _check_geometry(resolved, model)
+        check_numbers(resolved, model)
+        check_geometry(resolved, model)
     settle_upsample(resolved, request, model)
     return resolved
 
@@ -104,7 +100,7 @@ def with_defaults(model: ModelInfo, defaults: Mapping[str, Any]) -> ModelInfo:
         resolve(GenerateRequest(prompt="-", upsample=True, **required), changed)
     if "strength" in defaults:
         checked.strength = defaults["strength"]
-        _check_numbers(checked, changed)
+        check_numbers(checked, changed)
     control_defaults = {name: defaults[name] for name in CONTROL_SETTINGS if name in defaults}
     if control_defaults:  # they apply only to a request with a map, so check one
         controlled = required | control_warm_up(model) | control_defaults
@@ -127,7 +123,7 @@ def with_configured_defaults(model: ModelInfo, defaults: Mapping[str, Any]) -> M
         asked = GenerateRequest(**defaults)
         _check_fields_apply(asked, replace(model, required=()))
         if asked.HasField("steps"):
-            _check_numbers(GenerateRequest(steps=asked.steps), model)
+            check_numbers(GenerateRequest(steps=asked.steps), model)
         # What is left out here only turns off a feature that the model lacks.
         applicable = {name: value for name, value in defaults.items() if name in model.fields}
         return with_defaults(model, applicable)
@@ -338,56 +334,6 @@ def _check_names(request: GenerateRequest, model: ModelInfo) -> None:
             raise InvalidRequest(f"use_lora names '{name:.60}'; the adapters loaded are: {loaded}")
 
 
-def _check_scheduler(request: GenerateRequest, model: ModelInfo) -> None:
-    if request.HasField("scheduler") and request.scheduler not in model.schedulers:
-        raise InvalidRequest(
-            f"scheduler '{request.scheduler:.60}' is not one of {', '.join(model.schedulers)}"
-        )
-    if model.any_scheduler_redraws:
-        return
-    if request.HasField("strength") and request.scheduler not in ("", *START_FROM_PICTURE):
-        able = ", ".join(name for name in model.schedulers if name in START_FROM_PICTURE)
-        raise InvalidRequest(
-            f"scheduler '{request.scheduler}' cannot start from a picture; these can: {able}"
-        )
-
-
-def _check_numbers(request: GenerateRequest, model: ModelInfo) -> None:
-    bounds = {name: option.bounds for name, option in OPTIONS.items() if option.bounds}
-    weakest = 1 if model.classifier_free else 0  # diffusers would take anything less for 1
-    bounds |= {
-        "seed": (0, MAX_SEED - max(request.count, 1) + 1),
-        "steps": (model.min_steps, bounds["steps"][1]),
-        "width": (model.min_side or model.size_step, model.max_side),
-        "height": (model.min_side or model.size_step, model.max_side),
-        "guidance": (weakest, bounds["guidance"][1]),
-        "guidance_2": (weakest, bounds["guidance_2"][1]),
-        "max_sequence_length": (1, model.max_sequence_length),
-    }
-    if model.control and model.control.max_strength:
-        bounds["control_strength"] = (0, model.control.max_strength)
-    for name, (low, high) in bounds.items():
-        value = getattr(request, name)
-        if request.HasField(name) and not low <= value <= high:
-            raise InvalidRequest(f"{name} is {value}; it must be from {low} to {high}")
-    if model.fixed_steps and request.steps != model.defaults["steps"]:
-        raise InvalidRequest(
-            f"steps is {request.steps}; "
-            f"this {model.family} model is distilled for exactly {model.defaults['steps']}"
-        )
-    rounds_down = model.image and model.image.rounds_steps_down and request.HasField("strength")
-    if rounds_down and request.steps * request.strength < 1:
-        raise InvalidRequest(
-            f"steps × strength is {request.steps} × {request.strength:g}, which leaves no step to "
-            "run. Raise either until their product is at least 1"
-        )
-    if request.max_sequence_length % model.sequence_step:
-        length = request.max_sequence_length
-        raise InvalidRequest(
-            f"max_sequence_length is {length}; it must be a multiple of {model.sequence_step}"
-        )
-
-
 def _settle_guidance(resolved: GenerateRequest, asked: GenerateRequest, model: ModelInfo) -> None:
     """Guidance and the negative prompt work only together, so either one alone is refused."""
     needs_negative_prompt = model.classifier_free == "with a negative prompt"
@@ -405,39 +351,3 @@ def _settle_guidance(resolved: GenerateRequest, asked: GenerateRequest, model: M
             raise InvalidRequest("stg_scale has no effect at guidance 1")
         resolved.ClearField("negative_prompt")
         resolved.ClearField("stg_scale")
-
-
-def _check_geometry(request: GenerateRequest, model: ModelInfo) -> None:
-    step = model.size_step
-    for name, size in (("width", request.width), ("height", request.height)):
-        if size % step:
-            below = size - size % step
-            raise InvalidRequest(
-                f"{name} is {size}; it must be a multiple of {step}, "
-                f"such as {below} or {below + step}"
-            )
-    # A size that was rounded from an allowed shape may be up to a step beyond it.
-    long_side = max(request.width, request.height)
-    short_side = min(request.width, request.height)
-    if long_side > model.max_aspect * short_side + step:
-        raise InvalidRequest(
-            f"width × height is {request.width}×{request.height}; "
-            f"the limit is {model.max_aspect:g}:1"
-        )
-    pixels = request.width * request.height
-    if pixels > MAX_PIXELS:
-        raise InvalidRequest(f"width × height is {pixels} pixels; the limit is {MAX_PIXELS}")
-    if request.HasField("frames") and request.frames not in model.frames:
-        counts = model.frames
-        nearest = sorted(sorted(counts, key=lambda count: abs(count - request.frames))[:2])
-        raise InvalidRequest(
-            f"frames is {request.frames}; "
-            f"it must be from {counts[0]} to {counts[-1]} in steps of {counts.step}, "
-            f"such as {' or '.join(map(str, nearest))}"
-        )
-    if request.HasField("last_frame") and request.frames == 1:
-        raise InvalidRequest("last_frame needs more than one frame")
-    if pixels * request.frames > MAX_VIDEO_PIXELS:
-        raise InvalidRequest(
-            f"frames × width × height is {pixels * request.frames}; the limit is {MAX_VIDEO_PIXELS}"
-        )
