@@ -27,6 +27,7 @@ from .pools import Pool, plan_pools, pool_names
 from .stage_config import SHORTHANDS, Count, StageConfig
 
 Port = Annotated[int, Field(ge=1, le=65535)]
+Cap = Annotated[int, Field(ge=1)] | None
 Seconds = Annotated[float, Field(gt=0)]
 File = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
 ServerFlag = partial(Flag, group="server")
@@ -37,10 +38,10 @@ class Limits(BaseModel):
 
     model_config = ModelOptions.model_config
 
-    pixels: Annotated[int, Field(ge=1)] | None = None  # of one frame
-    frames: Annotated[int, Field(ge=1)] | None = None
-    steps: Annotated[int, Field(ge=1)] | None = None
-    count: Annotated[int, Field(ge=1)] | None = None
+    pixels: Annotated[Cap, Field(description="The most pixels in one frame.")] = None
+    frames: Annotated[Cap, Field(description="The most frames in a video.")] = None
+    steps: Annotated[Cap, Field(description="The most denoising steps.")] = None
+    count: Annotated[Cap, Field(description="The most outputs of one request.")] = None
 
 
 def _not_a_url(value: object) -> object:
@@ -61,9 +62,15 @@ def _with_good_names(models: dict[str, ModelEntry]) -> dict[str, ModelEntry]:
 class Config(ModelSettings):
     """Every setting of a deployment. The flags and the chart's schema are made from its fields."""
 
-    format_version: Literal[1] = 1
-    # As they are written. `entries` adds what they inherit. The first is the default.
-    models: Annotated[dict[str, ModelEntry], AfterValidator(_with_good_names)] = Field(default={})
+    format_version: Annotated[
+        Literal[1], Field(description="The version of the config's format.")
+    ] = 1
+    # As they are written. `entries` adds what they inherit.
+    models: Annotated[
+        dict[str, ModelEntry],
+        AfterValidator(_with_good_names),
+        Field(description="Several models by name. The first is the default."),
+    ] = Field(default={})
     device: Annotated[
         Literal["auto", "cpu", "cuda"],
         BeforeValidator(_device),
@@ -73,12 +80,16 @@ class Config(ModelSettings):
     ray_address: Annotated[
         str | None, Flag("Join this Ray cluster, and start none.", "HOST:PORT")
     ] = None
-    # None: wait if the cluster's autoscaler could provide them.
-    wait_for_resources: bool | None = None
+    wait_for_resources: Annotated[
+        bool | None,
+        Field(description="Wait if the cluster is too small. Default: if it can autoscale."),
+    ] = None
     max_replicas: Annotated[
         Count | None, ServerFlag("Add denoiser replicas up to N while requests wait.", "N")
     ] = None
-    shrink_after: Seconds = 300
+    shrink_after: Annotated[
+        Seconds, Field(description="Seconds that an unneeded replica or model is kept.")
+    ] = 300
     spares: Annotated[
         int,
         Field(ge=0, le=64),
@@ -88,13 +99,17 @@ class Config(ModelSettings):
         Annotated[float, Field(ge=0)] | None,
         ServerFlag("Host memory in which each rank keeps idle models. Default: a share.", "GIB"),
     ] = None
-    watch_config: bool = False  # follow the models and the numbers of replicas in the config file
+    watch_config: Annotated[
+        bool, Field(description="Follow edits to the config's models and replicas.")
+    ] = False
 
     host: Annotated[str, ServerFlag("Address to listen on. Default: 127.0.0.1.", "ADDRESS")] = (
         "127.0.0.1"
     )
     port: Annotated[
-        int, Field(ge=0, le=65535), ServerFlag("Default: 50051. 0 takes a free one.", "N")
+        int,
+        Field(ge=0, le=65535),
+        ServerFlag("The gRPC port. 0 takes a free one. Default: 50051.", "N"),
     ] = 50051
     metrics_port: Annotated[
         Port | None, ServerFlag("Serve /metrics and /ready over HTTP.", "N")
@@ -105,10 +120,10 @@ class Config(ModelSettings):
     state_dir: Annotated[
         File | None,
         BeforeValidator(_not_a_url),
-        ServerFlag("For jobs and added LoRAs. Default: the user's folder for this port.", "DIR"),
+        ServerFlag("Holds jobs and added LoRAs. Default: the user's folder for this port.", "DIR"),
     ] = None
     keep_state: Annotated[
-        bool | None, ServerFlag("Keep them across restarts. Default: yes, unless the port is 0.")
+        bool | None, ServerFlag("Keep the state folder. Default: yes, unless the port is 0.")
     ] = None
     token_file: Annotated[
         File | None, ServerFlag("Require this bearer token. QUADTONE_TOKEN also gives it.", "FILE")
@@ -117,34 +132,73 @@ class Config(ModelSettings):
         File | None, ServerFlag("Named API keys, read again when they change.", "FILE")
     ] = None
     tls_cert: Annotated[File | None, ServerFlag("Certificate chain, in PEM.", "FILE")] = None
-    tls_key: Annotated[File | None, ServerFlag("Its private key, in PEM.", "FILE")] = None
-    tls_ca: File | None = None  # these three are for commands that are clients
-    tls: bool = False
-    tls_server_name: str | None = None
+    tls_key: Annotated[
+        File | None, ServerFlag("The certificate's private key, in PEM.", "FILE")
+    ] = None
+    tls_ca: Annotated[
+        File | None, Field(description="For client commands, a certificate to trust.")
+    ] = None
+    tls: Annotated[bool, Field(description="For client commands, use TLS.")] = False
+    tls_server_name: Annotated[
+        str | None, Field(description="For client commands, the certificate's name.")
+    ] = None
     allow_unauthenticated: Annotated[bool, ServerFlag("Listen beyond loopback with no token.")] = (
         False
     )
     log_prompts: Annotated[bool, ServerFlag("Put prompts in the log.")] = False
 
     limits: Limits = Limits()
-    max_queue: Annotated[int, Field(ge=0)] = 64
-    max_calls: Annotated[int, Field(ge=8)] = 4096
-    calls_per_second: Annotated[float, Field(gt=0)] = 200
-    max_upload_mib: Annotated[int, Field(ge=80)] = 256
-    max_jobs: Annotated[int, Field(ge=0)] = 1000
-    job_storage_mib: Annotated[int, Field(ge=1)] = 8192
-    job_retention: Seconds = 86400
-    max_lora_mib: Annotated[int, Field(ge=1)] = 4096
-    lora_cache_mib: Annotated[int, Field(ge=0)] = 2048
-    max_tries: Count = 3
-    snapshot_interval: Seconds = 15  # between snapshots of a running denoise
-    warm_up: bool = True
-    heartbeat_timeout: Seconds = 20
-    load_timeout: Seconds = 7200
-    stall_timeout: Seconds = 600
-    send_timeout: Seconds = 120
-    drain_timeout: Seconds = 600
-    handover_timeout: Seconds = 120
+    max_queue: Annotated[
+        int, Field(ge=0, description="Requests of each priority that may wait.")
+    ] = 64
+    max_calls: Annotated[int, Field(ge=8, description="Calls that may be open at once.")] = 4096
+    calls_per_second: Annotated[
+        float, Field(gt=0, description="The pace of all calls, while several keys are active.")
+    ] = 200
+    max_upload_mib: Annotated[
+        int, Field(ge=80, description="Memory for the files of all open requests.")
+    ] = 256
+    max_jobs: Annotated[int, Field(ge=0, description="Jobs that may be queued or running.")] = 1000
+    job_storage_mib: Annotated[
+        int, Field(ge=1, description="Disk space for all jobs and their results.")
+    ] = 8192
+    job_retention: Annotated[
+        Seconds, Field(description="Seconds that a job is kept after it ends.")
+    ] = 86400
+    max_lora_mib: Annotated[int, Field(ge=1, description="The largest LoRA that may be added.")] = (
+        4096
+    )
+    lora_cache_mib: Annotated[
+        int, Field(ge=0, description="The added LoRAs that a replica keeps loaded.")
+    ] = 2048
+    max_tries: Annotated[
+        Count, Field(description="Workers that an output may lose before it fails.")
+    ] = 3
+    snapshot_interval: Annotated[
+        Seconds, Field(description="Seconds between snapshots of a running denoise.")
+    ] = 15
+    warm_up: Annotated[
+        bool,
+        Field(description="Run a request on each new replica before it serves."),
+    ] = True
+    heartbeat_timeout: Annotated[
+        Seconds, Field(description="Seconds before a silent process is replaced.")
+    ] = 20
+    load_timeout: Annotated[
+        Seconds, Field(description="Seconds for a replica to download and load.")
+    ] = 7200
+    stall_timeout: Annotated[
+        Seconds, Field(description="Seconds for one step, or one block of an encode or a decode.")
+    ] = 600
+    send_timeout: Annotated[
+        Seconds, Field(description="Seconds before a stalled client is dropped.")
+    ] = 120
+    drain_timeout: Annotated[
+        Seconds, Field(description="Seconds for accepted work to finish after SIGTERM.")
+    ] = 600
+    handover_timeout: Annotated[
+        Seconds, Field(description="Seconds that drained replicas wait for room elsewhere.")
+    ] = 120
 
     # Whether it was picked from a config that may have more entries of `models`.
     _is_picked: bool = PrivateAttr(False)

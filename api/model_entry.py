@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from .mesh import Mesh
 from .model_options import ModelOptions
@@ -39,7 +39,9 @@ class ModelSettings(ModelOptions):
     """What both the top level of a config and an entry of `models` can say about a model."""
 
     aliases: Annotated[
-        tuple[Annotated[str, AfterValidator(_check_alias)], ...], BeforeValidator(_split_aliases)
+        tuple[Annotated[str, AfterValidator(_check_alias)], ...],
+        BeforeValidator(_split_aliases),
+        Field(description="Other names that a request may use."),
     ] = ()
     stages: Stages = Stages()
 

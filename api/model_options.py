@@ -89,7 +89,9 @@ class ModelOptions(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True
     )
 
-    model: str = "demo"
+    model: Annotated[
+        str, Field(description="A pipeline folder, a Hugging Face id, demo or demo-dense.")
+    ] = "demo"
     revision: Annotated[
         str | None, Flag("Branch, tag or commit of a Hugging Face model.", "REV")
     ] = None
@@ -114,7 +116,9 @@ class ModelOptions(BaseModel):
     ] = None
     ignore: Annotated[Repeatable, Flag("Keep matching layers dense.", "PATTERN")] = ()
     activations: Annotated[
-        Literal["auto", "4", "8", "full"], AnyCase, Flag("auto, 4, 8 or full.", "BITS")
+        Literal["auto", "4", "8", "full"],
+        AnyCase,
+        Flag("Bits for activations: auto, 4, 8 or full.", "BITS"),
     ] = "auto"
     backend: Annotated[str, AnyCase, Flag("Force a back end.", "NAME")] = "auto"
     lora: Annotated[
@@ -160,8 +164,11 @@ class ModelOptions(BaseModel):
         BeforeValidator(_dtype),
         Flag("float32, bfloat16 or float16.", "TYPE"),
     ] = None
-    # Request options, for the requests that do not set them.
-    defaults: Annotated[dict[str, DefaultValue], BeforeValidator(read_defaults)] = {}
+    defaults: Annotated[
+        dict[str, DefaultValue],
+        BeforeValidator(read_defaults),
+        Field(description="Options for the requests that do not set them."),
+    ] = {}
 
     def for_cluster_cpus(self) -> Self:
         """The options for the CPUs of a joined cluster, where the default dtype is float32.

@@ -42,13 +42,24 @@ class StageConfig(BaseModel):
 
     model_config = ModelOptions.model_config
 
-    replicas: Annotated[int, Field(ge=0, le=MOST_REPLICAS)] = 1
-    tp: Count = 1
-    sp: Count = 1
-    cfg_parallel: bool = False
-    gpu_share: Annotated[float, Field(ge=0.01, le=1)] | None = None  # of one GPU, for each rank
-    cpus: Count | None = None  # cores reserved for each rank, and its number of threads
-    node_group: str | None = None  # it runs only on nodes whose label ray.io/node-group is this
+    replicas: Annotated[
+        int, Field(ge=0, le=MOST_REPLICAS, description="The number of replicas.")
+    ] = 1
+    tp: Annotated[Count, Field(description="Tensor-parallel degree.")] = 1
+    sp: Annotated[Count, Field(description="Sequence-parallel degree, for denoise only.")] = 1
+    cfg_parallel: Annotated[
+        bool, Field(description="Split guidance over two ranks, for denoise only.")
+    ] = False
+    gpu_share: Annotated[
+        Annotated[float, Field(ge=0.01, le=1)] | None,
+        Field(description="The part of a GPU that each rank books. It does not cap memory."),
+    ] = None
+    cpus: Annotated[Count | None, Field(description="Each rank's reserved cores and threads.")] = (
+        None
+    )
+    node_group: Annotated[
+        str | None, Field(description="Run only on nodes with this ray.io/node-group label.")
+    ] = None
 
     @property
     def mesh(self) -> Mesh:
