@@ -121,12 +121,13 @@ class Client(_Connection):
         return self.job(response.job.id)
 
     def job(self, id: str) -> Job:
+        """Return a handle to a stored job."""
         return Job(id, self._unary, self._stream, self._retry)
 
     def jobs(
         self, limit: int = 100, after: str = "", timeout: float | None = 30, *, state: str = ""
     ) -> list[pb.Job]:
-        """This key's jobs, newest first. `after` is the last id of the previous page."""
+        """List this key's jobs, newest first. `after` is the last id of the previous page."""
         jobs: list[pb.Job] = []
         while True:  # the server's pages are also bounded in bytes
             request = pb.ListJobsRequest(limit=limit - len(jobs), after=after, state=state)
@@ -153,13 +154,16 @@ class Client(_Connection):
     def remove_lora(
         self, name: str, timeout: float | None = 30, *, model: str | None = None
     ) -> None:
+        """Remove an added adapter."""
         self._unary("RemoveLora", pb.RemoveLoraRequest(name=name, model=model), timeout)
 
     def loras(self, timeout: float | None = 30, *, model: str | None = None) -> list[pb.Lora]:
+        """List the adapters that this key may use."""
         response = self._unary("ListLoras", pb.ListLorasRequest(model=model), timeout)
         return list(response.loras)
 
     def close(self) -> None:
+        """Close the connection, as leaving a `with` block does."""
         self._channel.close()
 
     def __enter__(self) -> Self:

@@ -29,6 +29,7 @@ class Job(_Handle):
     """A request that the server runs whether or not this client stays."""
 
     def status(self, timeout: float | None = 30) -> pb.Job:
+        """Describe the job."""
         return self._unary("GetJob", pb.GetJobRequest(id=self.id), timeout).job
 
     def cancel(self, timeout: float | None = 30) -> pb.Job:

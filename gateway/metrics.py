@@ -22,17 +22,21 @@ class Metrics(Collector):
         self.registry = CollectorRegistry()
         self._status = status
 
-        self.ready = self._gauge("ready", "1 when every stage has a replica that is warmed up")
+        self.ready = self._gauge("ready", "1 while gRPC's health is SERVING")
         self.queue_depth = self._gauge("queue_depth", "Outputs that have yet to get a denoiser")
         self.running = self._gauge("running", "Outputs that have had a denoiser")
         self.paused = self._gauge("paused", "Running outputs that are paused")
         self.jobs = self._gauge("jobs", "Jobs that have not ended")
         self.disk_full = self._gauge("disk_full", "1 while new jobs cannot be stored")
         self.keys_broken = self._gauge("keys_file_broken", "1 while the keys cannot be read")
-        self.config_rejected = self._gauge("config_rejected", "1 while an edit is not applied")
+        self.config_rejected = self._gauge(
+            "config_rejected", "1 while an edit of the config is not applied"
+        )
         self.step_rate = self._gauge("steps_per_second", "Speed of the last denoising step")
 
-        self._requests = self._counter("requests", "Requests that have ended", ["model", "code"])
+        self._requests = self._counter(
+            "requests", "Requests that have ended, by gRPC status", ["model", "code"]
+        )
         self._key_requests = self._counter(
             "key_requests", "Requests that have ended, by API key", ["key", "code"]
         )
@@ -50,7 +54,9 @@ class Metrics(Collector):
             "request_seconds", "Time from a request's arrival to each output", ["model", "priority"]
         )
         self._switches = self._counter(
-            "model_switches", "Times that a replica took a model", ["model", "stage", "source"]
+            "model_switches",
+            "Times that a replica took a model from host memory or from files",
+            ["model", "stage", "source"],
         )
         self._switch_seconds = self._histogram(
             "model_switch_seconds", "Time that each switch took", ["stage", "source"]
@@ -84,7 +90,7 @@ class Metrics(Collector):
     def _worker_memory(self) -> Metric:
         memory = GaugeMetricFamily(
             f"{NAMESPACE}_worker_memory_bytes",
-            "GPU memory, or resident memory",
+            "Reserved GPU memory, or resident memory on a CPU",
             labels=["stage", "replica", "rank"],
         )
         for replica in self._status.topology.replicas:
@@ -94,14 +100,20 @@ class Metrics(Collector):
         return memory
 
     def _restarts(self) -> Metric:
-        restarts = CounterMetricFamily(f"{NAMESPACE}_restarts", "Replacements", labels=["part"])
+        restarts = CounterMetricFamily(
+            f"{NAMESPACE}_restarts",
+            "Replacements of a replica, the gateway or the controller",
+            labels=["part"],
+        )
         for part, count in self._status.topology.restarts.items():
             restarts.add_metric([part], count)
         return restarts
 
     def _replica_counts(self) -> Metric:
         counts = GaugeMetricFamily(
-            f"{NAMESPACE}_replicas", "Desired, serving and busy", labels=["stage", "state"]
+            f"{NAMESPACE}_replicas",
+            "Replicas of each pool that are desired, serving or busy",
+            labels=["stage", "state"],
         )
         staying = [replica for replica in self._status.replicas() if not replica.leaving]
         for pool in self._status.pools:

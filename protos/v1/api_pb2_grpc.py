@@ -128,7 +128,8 @@ class QuadtoneServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetJob(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Describes one job.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -148,7 +149,7 @@ class QuadtoneServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CancelJob(self, request, context):
-        """A job that has ended stays as it is.
+        """Stops a job. One that has ended stays as it is.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -162,7 +163,7 @@ class QuadtoneServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListJobs(self, request, context):
-        """The caller's jobs, newest first. A page of large jobs may be shorter than its limit.
+        """Lists the caller's jobs, newest first. A page of large jobs may be shorter than its limit.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -183,14 +184,14 @@ class QuadtoneServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RemoveLora(self, request, context):
-        """Requests that were accepted with it keep it. For admins.
+        """Removes an added adapter. Accepted requests keep it. For admins.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListLoras(self, request, context):
-        """The adapters that the caller may use.
+        """Lists the adapters that the caller may use.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

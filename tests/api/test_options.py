@@ -30,13 +30,6 @@ def test_the_request_message_has_the_tables_fields():
         assert option.repeated == fields[name].is_repeated != fields[name].has_presence, name
 
 
-def test_the_reference_lists_the_options():
-    script = runpy.run_path(str(ROOT / "docs/reference.py"))
-    page = script["PAGE"].read_text()
-    assert page == script["current"](), "run `make generated`"
-    assert all(f"| `{name}` |" in page for name in OPTIONS)
-
-
 def test_the_charts_schema_has_the_configs_keys():
     script = runpy.run_path(str(ROOT / "deploy/schema.py"))
     assert json.loads(script["SCHEMA"].read_text()) == script["current"](), "run `make generated`"

@@ -1,6 +1,7 @@
 """The manual against itself, and against the code that it describes."""
 
 import re
+import runpy
 
 import pytest
 from test_imports import MAY_IMPORT
@@ -8,10 +9,12 @@ from test_imports import MAY_IMPORT
 import quadtone.client
 import quadtone.loader
 import quadtone.workers.plugin
-from quadtone.api.config import Config, Limits, StageConfig, flagged_settings, load_config
+from quadtone.api.config import Config, Limits, StageConfig, load_config
 from quadtone.cli.main import COMMANDS
 from quadtone.protos.v1.api_pb2 import DESCRIPTOR
 from support.manual import PAGES, ROOT, blocks, links, prose, read
+
+GENERATOR = runpy.run_path(str(ROOT / "docs/reference.py"))
 
 
 def anchors(page):
@@ -63,16 +66,23 @@ def test_the_guide_lists_what_a_plugin_may_import():
     assert set(re.findall(r"\w+", " ".join(cells))) == set(quadtone.workers.plugin.__all__)
 
 
+@pytest.mark.parametrize("page", GENERATOR["TABLES"])
+def test_the_generated_tables_are_current(page):
+    assert read(f"docs/{page}") == GENERATOR["current"](page), "run `make generated`"
+
+
+def test_the_code_describes_every_generated_row():
+    undescribed = []
+    for tables in GENERATOR["TABLES"].values():
+        for rows in tables.values():
+            undescribed += [row[0] for row in rows() if not row[-1]]
+    assert undescribed == []
+
+
 def test_the_reference_has_the_configs_defaults():
-    stated = dict(re.findall(r"(?m)^\| `(\w+)` \| (\d+)(?: s)? \|", read("docs/api.md")))
-    unflagged = {
-        name: value
-        for name, value in Config()
-        if name not in (*flagged_settings(), "format_version")
-    }
-    assert stated == {
-        name: f"{value:g}" for name, value in unflagged.items() if type(value) in (int, float)
-    }
+    stated = dict(re.findall(r"(?m)^\| `(\w+)` \|(?: `--.*?` \|)? (\d+) \|", read("docs/api.md")))
+    numbers = {name: str(value) for name, value in Config() if type(value) in (int, float)}
+    assert numbers.items() <= stated.items()
 
 
 def test_the_example_config_loads(tmp_path):
