@@ -61,7 +61,7 @@ def _settle_repaint(resolved: GenerateRequest, asked: GenerateRequest, family: s
         return
     if not asked.HasField("control"):
         raise InvalidRequest(f"mask needs control in this {family} model")
-    if asked.HasField("strength"):
+    if asked.HasField("strength") and asked.strength != 1:
         raise InvalidRequest(f"strength has no effect with a mask in this {family} model")
     resolved.ClearField("strength")
 

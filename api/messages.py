@@ -5,6 +5,8 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from .seeds import seed_from_field
+
 
 def plain(value: Any) -> Any:
     """Convert a message to dicts and lists, without the fields that are not set.
@@ -16,6 +18,8 @@ def plain(value: Any) -> Any:
         for field in value.DESCRIPTOR.fields:
             if not field.has_presence or value.HasField(field.name):
                 fields[field.name] = plain(getattr(value, field.name))
+        if "seed" in fields:
+            fields["seed"] = seed_from_field(fields["seed"])
         return fields
     if isinstance(value, Mapping):
         return dict(value)

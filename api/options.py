@@ -19,9 +19,10 @@ MAX_PROMPT_CHARACTERS = 32_000
 MAX_SIDE = 8192
 MAX_OUTPUT_SIDE = 65_500  # the most that a JPEG file holds
 MAX_FRAMES = 1024
-MAX_SEED = (1 << 63) - 1
+MAX_SEED = (1 << 64) - 1
 STILL_FORMATS = ("png", "jpeg", "webp")
 LONG_PROMPT_CHOICES = ("whole", "cut")
+BACKGROUNDS = ("auto", "opaque", "transparent")
 PRIORITIES = ("high", "normal", "low")
 PREVIEW = "preview"  # the format that the gateway asks of the decode stage for one. No caller can
 
@@ -108,6 +109,15 @@ _ROWS = (
     ),
     _side("width"),
     _side("height"),
+    # The gateway turns it into a width and a height, so no worker sees it.
+    Option(
+        "aspect_ratio",
+        Kind.NAME,
+        "The shape as W:H, such as 16:9. The model chooses a size of that shape.",
+        (),
+        universal=True,
+        recorded=False,
+    ),
     Option("frames", Kind.INTEGER, "Video frames.", IN_DENOISE + IN_DECODE, sizes_pictures=True),
     Option("negative_prompt", Kind.TEXT, "What to steer away from.", IN_ENCODE, comparable=True),
     Option(
@@ -124,6 +134,14 @@ _ROWS = (
         "Guidance of the second expert. Without it, guidance sets both.",
         IN_DENOISE,
         bounds=(0, 1000.0),
+        comparable=True,
+    ),
+    Option(
+        "boundary_ratio",
+        Kind.NUMBER,
+        "The level of noise below which the second expert takes over. Default: the model's own.",
+        IN_DENOISE,
+        bounds=(0, 1),
         comparable=True,
     ),
     Option(
@@ -262,6 +280,27 @@ _ROWS = (
         Kind.SWITCH,
         "Have the model's own enhancer rewrite the prompt first.",
         IN_ENCODE,
+    ),
+    Option(
+        "background",
+        Kind.NAME,
+        "auto, opaque or transparent. Only a model with an alpha channel can make it transparent.",
+        IN_ENCODE + IN_DECODE,
+    ),
+    Option(
+        "generate_sound",
+        Kind.SWITCH,
+        "Give a video its sound track. Default: yes, if the model makes sound.",
+        IN_DECODE,
+    ),
+    Option(
+        "output_compression",
+        Kind.INTEGER,
+        "The quality of a JPEG or WebP file, where 100 is the best. Default: 95.",
+        IN_DECODE,
+        bounds=(0, 100),
+        universal=True,
+        column=False,
     ),
     Option(
         "scheduler",

@@ -22,7 +22,7 @@ MAX_PROFILE_BYTES = 255 * JPEG_SEGMENT  # a JPEG file holds no larger colour pro
 PngImagePlugin.MAX_TEXT_CHUNK = MAX_PROFILE_BYTES
 
 
-def picture_file(picture: Image.Image, format: str, notes: str) -> bytes:
+def picture_file(picture: Image.Image, format: str, notes: str, quality: int = QUALITY) -> bytes:
     """Encode a picture as png, webp or jpeg, with its colour profile if it has one."""
     file = io.BytesIO()
     profile = picture.info.get("icc_profile")
@@ -32,14 +32,14 @@ def picture_file(picture: Image.Image, format: str, notes: str) -> bytes:
             text.add_text("quadtone", notes)
         picture.save(file, "PNG", pnginfo=text, compress_level=3, icc_profile=profile)
     elif format == "webp":
-        picture.save(file, "WEBP", quality=QUALITY, exif=_exif(notes), icc_profile=profile)
+        picture.save(file, "WEBP", quality=quality, exif=_exif(notes), icc_profile=profile)
     else:
         description, comment = _fit_jpeg(notes)
         opaque = on_white(picture)
         opaque.save(
             file,
             "JPEG",
-            quality=QUALITY,
+            quality=quality,
             exif=_exif(description),
             comment=comment,
             icc_profile=profile,

@@ -8,10 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from ..protos.v1.api_pb2 import GenerateRequest
+from .aspect_ratio import settle_aspect_ratio
 from .clip_checks import check_clip_options, settle_clips
 from .control import CONTROL_SETTINGS, check_control_has_lora, control_warm_up, settle_control
 from .errors import InvalidRequest
+from .file_options import settle_file_options
 from .model_info import AreaLimit, ImageInput, ModelInfo
+from .neutral_values import is_neutral
 from .options import (
     FILES,
     LONG_PROMPT_CHOICES,
@@ -21,14 +24,14 @@ from .options import (
     PRIORITIES,
     STAGES,
     STILL_FORMATS,
-    SWITCHES,
     Kind,
 )
 from .passes import settle_upsample
 from .picture_sizes import check_output_size_applies, settle_pictures
 from .precise_steps import precise_steps_of
 from .request_limits import check_geometry, check_numbers, check_scheduler
-from .step_cache import cache_of, turns_cache_off
+from .seeds import seed_from_field, seed_to_field
+from .step_cache import cache_of
 
 MOST_LORAS = 1000  # in one request
 STRENGTH = 0.6  # as in diffusers' pipelines that start from a picture
@@ -42,12 +45,12 @@ def resolve(request: GenerateRequest, model: ModelInfo) -> GenerateRequest:
     )
     resolved.ClearField("strength")  # its default is only for requests that start from a picture
     resolved.MergeFrom(request)
-    for name in SWITCHES:
-        if name not in model.fields:
-            resolved.ClearField(name)  # it is off, as it would be anyway
+    for name in OPTIONS.keys() - model.fields:
+        resolved.ClearField(name)  # its value, if it has one, is neutral
     sets_only_first_guidance = request.HasField("guidance") and not request.HasField("guidance_2")
     if sets_only_first_guidance and resolved.HasField("guidance_2"):
         resolved.guidance_2 = request.guidance
+    _settle_zero_guidance(resolved, model)
     _check_text(resolved, model)
     _settle_long_prompt(resolved, request, model)
     check_clip_options(resolved, request, model)
@@ -64,12 +67,15 @@ def resolve(request: GenerateRequest, model: ModelInfo) -> GenerateRequest:
     cache_of(resolved)
     precise_steps_of(resolved)
     _check_names(resolved, model)
+    settle_file_options(resolved, request, model)
     check_control_has_lora(resolved, lora_weights(resolved), model)
     if has_files(request):  # last, because decoding one costs far more than all the other checks
         if model.clips:
             settle_clips(resolved, request, given_files(request), model)
         else:
             settle_pictures(resolved, request, given_files(request), model)
+    settle_aspect_ratio(resolved, request, model)
+    if has_files(request) or request.HasField("aspect_ratio"):  # the size may have changed
         check_numbers(resolved, model)
         check_geometry(resolved, model)
     settle_upsample(resolved, request, model)
@@ -143,7 +149,7 @@ def single(request: GenerateRequest, index: int) -> GenerateRequest:
     """The request for one of a resolved request's outputs."""
     output_request = GenerateRequest()
     output_request.CopyFrom(request)
-    output_request.seed = request.seed + index
+    output_request.seed = seed_to_field(seed_from_field(request.seed) + index)
     output_request.count = 1
     output_request.ClearField("priority")
     return output_request
@@ -151,10 +157,13 @@ def single(request: GenerateRequest, index: int) -> GenerateRequest:
 
 def given_options(request: GenerateRequest) -> dict[str, Any]:
     """The options that are set, as plain values."""
-    return {
+    options = {
         field.name: list(value) if OPTIONS[field.name].repeated else value
         for field, value in request.ListFields()
     }
+    if "seed" in options:
+        options["seed"] = seed_from_field(request.seed)
+    return options
 
 
 def given_pictures(request: GenerateRequest) -> dict[str, list[bytes]]:
@@ -235,14 +244,14 @@ def _has(request: Any, name: str) -> bool:
 def _check_fields_apply(request: GenerateRequest, model: ModelInfo) -> None:
     for descriptor, _ in request.ListFields():
         name = descriptor.name
-        if name == "cache" and turns_cache_off(request.cache):
-            continue
-        if name == "previews" and not request.previews:
-            continue
-        if name in SWITCHES and not getattr(request, name):
+        if is_neutral(name, request, model):
             continue
         if model.refused.get(name):
             raise InvalidRequest(f"{name} {model.refused[name]}")
+        if name == "background" and name not in model.fields:
+            raise InvalidRequest(
+                f"background must be auto or opaque; this {model.family} model has no alpha channel"
+            )
         if name not in model.fields:
             message = f"{name} does not apply to this {model.family} model"
             if name in model.hints:
@@ -312,6 +321,8 @@ def _settle_image(request: GenerateRequest, takes: ImageInput, model: ModelInfo)
     if takes.strength_with and _has(request, takes.strength_with):
         if not request.HasField("strength"):
             request.strength = model.defaults.get("strength", STRENGTH)
+    elif request.strength == 1:
+        request.ClearField("strength")  # every step is run anyway
     elif request.HasField("strength"):
         raise InvalidRequest(f"strength has no effect with no {takes.strength_with}")
 
@@ -334,6 +345,15 @@ def _check_names(request: GenerateRequest, model: ModelInfo) -> None:
             raise InvalidRequest(f"use_lora names '{name:.60}'; the adapters loaded are: {loaded}")
 
 
+def _settle_zero_guidance(request: GenerateRequest, model: ModelInfo) -> None:
+    """Turn a classifier-free guidance of 0 into 1. Both mean none, and the stages expect 1."""
+    if not model.classifier_free:
+        return
+    for name in ("guidance", "guidance_2"):
+        if request.HasField(name) and getattr(request, name) == 0:
+            setattr(request, name, 1)
+
+
 def _settle_guidance(resolved: GenerateRequest, asked: GenerateRequest, model: ModelInfo) -> None:
     """Guidance and the negative prompt work only together, so either one alone is refused."""
     needs_negative_prompt = model.classifier_free == "with a negative prompt"
@@ -345,7 +365,7 @@ def _settle_guidance(resolved: GenerateRequest, asked: GenerateRequest, model: M
             )
         resolved.guidance = 1
     if model.classifier_free and max(resolved.guidance, resolved.guidance_2) == 1:
-        if asked.negative_prompt:
+        if asked.negative_prompt.strip():
             raise InvalidRequest("negative_prompt has no effect at guidance 1")
         if asked.stg_scale:
             raise InvalidRequest("stg_scale has no effect at guidance 1")

@@ -4,6 +4,7 @@ from ..protos.v1.api_pb2 import GenerateRequest
 from .errors import InvalidRequest
 from .model_info import ModelInfo
 from .options import MAX_SEED, OPTIONS
+from .seeds import seed_from_field
 
 MAX_PIXELS = 4096 * 4096
 MAX_VIDEO_PIXELS = 1 << 31  # over all frames: 1080p for the most frames
@@ -43,6 +44,8 @@ def check_numbers(request: GenerateRequest, model: ModelInfo) -> None:
         bounds["control_strength"] = (0, model.control.max_strength)
     for name, (low, high) in bounds.items():
         value = getattr(request, name)
+        if name == "seed":
+            value = seed_from_field(value)
         if request.HasField(name) and not low <= value <= high:
             raise InvalidRequest(f"{name} is {value}; it must be from {low} to {high}")
     if model.fixed_steps and request.steps != model.defaults["steps"]:

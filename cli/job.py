@@ -110,8 +110,9 @@ def _save_finished(job: "JobHandle", output: Path | None) -> None:
     paths = numbered(output or Path(f"out.{status.request.format}"), status.request.count)
     for finished in status.outputs:
         with suppress(RequestError):  # it is damaged, which the command's own error says
-            path = job.output(finished.index).save(paths[finished.index])
-            say(f"Wrote {path} (seed {finished.seed})")
+            fetched = job.output(finished.index)
+            path = fetched.save(paths[finished.index])
+            say(f"Wrote {path} (seed {fetched.seed})")
 
 
 def _jobs_of(client: "Client", model_name: str, state: str) -> list["Job"]:

@@ -5,13 +5,15 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import grpc
 
-from ..api.options import FILES, OPTIONS
+from ..api.options import FILES, MAX_SEED, OPTIONS
 from ..api.request import given_files
+from ..api.seeds import seed_from_field, seed_to_field
 from ..protos.transport import LOAD_FAILED, MAX_REQUEST_BYTES, QUEUE_FULL
 from ..protos.v1 import api_pb2
 from ..protos.wire import Assembler, WireError
@@ -113,9 +115,21 @@ def _field_value(name: str, value: object) -> Any:
         return [_read_if_path(name, file) for file in value]
     if name in FILES:
         return _read_if_path(name, value)
+    if name == "seed" and isinstance(value, Integral):
+        return _seed_field(int(value))
     if name == "use_lora" and isinstance(value, Mapping):
         return [f"{adapter}:{weight}" for adapter, weight in value.items()]
     return value
+
+
+def _seed_field(seed: int) -> int:
+    if seed < 0:  # the server would take it for a large seed
+        message = f"seed is {seed}; it must be from 0 to {MAX_SEED}"
+        raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, message)
+    try:
+        return seed_to_field(seed)
+    except ValueError as error:
+        raise ValueError(f"seed cannot be {seed}: {error}") from None
 
 
 def _check_size(request: api_pb2.GenerateRequest) -> None:
@@ -197,7 +211,7 @@ class Collector:
             output = Output(
                 data=assembler.finish(),
                 format=header.format,
-                seed=header.seed,
+                seed=seed_from_field(header.seed),
                 timings=dict(header.timings),
                 request_id=header.request_id,
                 cached_steps=header.cached_steps,

@@ -12,6 +12,7 @@ from ..api.catalog import Catalog
 from ..api.config import Config
 from ..api.errors import ServiceError, Unavailable
 from ..api.request import has_files, lora_weights, settings_of
+from ..api.seeds import seed_from_field
 from ..protos.v1.api_pb2 import GenerateRequest, InfoResponse, Job
 from .calls import Calls
 from .credentials import Credentials
@@ -271,7 +272,7 @@ class Service:
         parts = [
             f"{request.count} × {request.width}x{request.height}",
             f"{request.steps} steps",
-            f"seed {request.seed}",
+            f"seed {seed_from_field(request.seed)}",
             f"{generation.priority} priority",
             f"key {generation.key}",
         ]

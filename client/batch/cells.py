@@ -231,7 +231,7 @@ def _whole(name: str, text: str, thousands: str) -> int:
                 f"{name} '{text}' could be {digits} or a decimal; write it with digits alone"
             )
         return int(digits)
-    plain = re.fullmatch(r"\+?(\d{1,19})([.,]0*)?", text)
+    plain = re.fullmatch(r"\+?(\d{1,20})([.,]0*)?", text)
     if plain and not (plain[2] and int(plain[1]) >= 2**53):  # from there on, a float is rounded
         return int(plain[1])
     if plain or re.fullmatch(r"[\d.,]+[eE]\+?\d+", text):

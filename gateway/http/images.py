@@ -16,6 +16,7 @@ from ...api.model_info import ModelInfo
 from ...api.options import STILL_FORMATS
 from ...api.picture_sizes import output_size
 from ...api.request import has_files
+from ...api.seeds import seed_from_field
 from ...protos.v1.api_pb2 import GenerateRequest, Preview, Progress
 from ...protos.wire import CHUNK
 from ..generation import Generation
@@ -177,7 +178,7 @@ def _image(finished: Finished, as_url: bool) -> dict[str, object]:
         image["url"] = f"data:image/{output.format};base64,{as_base64(finished.data)}"
     else:
         image["b64_json"] = as_base64(finished.data)
-    image["seed"] = output.seed
+    image["seed"] = seed_from_field(output.seed)
     image["timings"] = dict(output.timings)
     image["cached_steps"] = output.cached_steps
     if output.HasField("revised_prompt"):

@@ -11,7 +11,7 @@ from starlette.responses import PlainTextResponse
 
 from ...api.messages import plain
 from ...api.model_info import ModelInfo
-from ...api.options import LONG_PROMPT_CHOICES, OPTIONS, PRIORITIES, Kind
+from ...api.options import BACKGROUNDS, LONG_PROMPT_CHOICES, OPTIONS, PRIORITIES, Kind
 from ...api.request import STRENGTH
 from ..keys import Caller
 from ..service import Service
@@ -103,6 +103,8 @@ def _model_limits(model: ModelInfo, loras: list[str]) -> dict[str, dict[str, obj
         "format": {"choices": model.all_formats},
         "scheduler": {"choices": model.schedulers},
         "long_prompt": {"choices": LONG_PROMPT_CHOICES},
+        "background": {"choices": BACKGROUNDS},
+        "generate_sound": {"default": True},
         "use_lora": {"choices": loras},
         "priority": {"choices": PRIORITIES},
         "image": {"repeated": model.image is not None and model.image.most > 1},

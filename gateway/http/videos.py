@@ -8,6 +8,7 @@ from starlette.responses import FileResponse
 
 from ...api.errors import InvalidRequest, NotFound
 from ...api.options import DECODE
+from ...api.seeds import seed_from_field
 from ...protos.v1.api_pb2 import Job
 from ..jobs.queue import DEFAULT_PAGE_SIZE, Jobs
 from ..jobs.store import Listing
@@ -142,7 +143,7 @@ def _as_video(job: Job, frame_rate: int | None) -> Video:
         model=job.model,
         prompt=request.prompt,
         revised_prompt=revised_prompt,
-        seed=request.seed,
+        seed=seed_from_field(request.seed),
         size=f"{request.width}x{request.height}",
         seconds=seconds,
         created_at=int(job.created_at),

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "negative_prompt", "seed", "steps", "width", "height", "frames", "guidance", "guidance_2", "flow_shift", "max_sequence_length", "first_frame", "last_frame", "count", "use_lora", "format", "cache", "image", "mask", "strength", "scheduler", "previews", "priority", "output_width", "output_height", "long_prompt", "stg_scale", "model", "precise_steps", "control", "control_strength", "control_mode", "upsample", "enhance", "video", "audio", "embed_prompt")
+    __slots__ = ("prompt", "negative_prompt", "seed", "steps", "width", "height", "frames", "guidance", "guidance_2", "flow_shift", "max_sequence_length", "first_frame", "last_frame", "count", "use_lora", "format", "cache", "image", "mask", "strength", "scheduler", "previews", "priority", "output_width", "output_height", "long_prompt", "stg_scale", "model", "precise_steps", "control", "control_strength", "control_mode", "upsample", "enhance", "video", "audio", "embed_prompt", "aspect_ratio", "boundary_ratio", "background", "generate_sound", "output_compression")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     NEGATIVE_PROMPT_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +45,11 @@ class GenerateRequest(_message.Message):
     VIDEO_FIELD_NUMBER: _ClassVar[int]
     AUDIO_FIELD_NUMBER: _ClassVar[int]
     EMBED_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    ASPECT_RATIO_FIELD_NUMBER: _ClassVar[int]
+    BOUNDARY_RATIO_FIELD_NUMBER: _ClassVar[int]
+    BACKGROUND_FIELD_NUMBER: _ClassVar[int]
+    GENERATE_SOUND_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_COMPRESSION_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     negative_prompt: str
     seed: int
@@ -82,7 +87,12 @@ class GenerateRequest(_message.Message):
     video: _containers.RepeatedScalarFieldContainer[bytes]
     audio: _containers.RepeatedScalarFieldContainer[bytes]
     embed_prompt: bool
-    def __init__(self, prompt: _Optional[str] = ..., negative_prompt: _Optional[str] = ..., seed: _Optional[int] = ..., steps: _Optional[int] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., frames: _Optional[int] = ..., guidance: _Optional[float] = ..., guidance_2: _Optional[float] = ..., flow_shift: _Optional[float] = ..., max_sequence_length: _Optional[int] = ..., first_frame: _Optional[bytes] = ..., last_frame: _Optional[bytes] = ..., count: _Optional[int] = ..., use_lora: _Optional[_Iterable[str]] = ..., format: _Optional[str] = ..., cache: _Optional[str] = ..., image: _Optional[_Iterable[bytes]] = ..., mask: _Optional[bytes] = ..., strength: _Optional[float] = ..., scheduler: _Optional[str] = ..., previews: _Optional[int] = ..., priority: _Optional[str] = ..., output_width: _Optional[int] = ..., output_height: _Optional[int] = ..., long_prompt: _Optional[str] = ..., stg_scale: _Optional[float] = ..., model: _Optional[str] = ..., precise_steps: _Optional[str] = ..., control: _Optional[bytes] = ..., control_strength: _Optional[float] = ..., control_mode: _Optional[str] = ..., upsample: _Optional[bool] = ..., enhance: _Optional[bool] = ..., video: _Optional[_Iterable[bytes]] = ..., audio: _Optional[_Iterable[bytes]] = ..., embed_prompt: _Optional[bool] = ...) -> None: ...
+    aspect_ratio: str
+    boundary_ratio: float
+    background: str
+    generate_sound: bool
+    output_compression: int
+    def __init__(self, prompt: _Optional[str] = ..., negative_prompt: _Optional[str] = ..., seed: _Optional[int] = ..., steps: _Optional[int] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., frames: _Optional[int] = ..., guidance: _Optional[float] = ..., guidance_2: _Optional[float] = ..., flow_shift: _Optional[float] = ..., max_sequence_length: _Optional[int] = ..., first_frame: _Optional[bytes] = ..., last_frame: _Optional[bytes] = ..., count: _Optional[int] = ..., use_lora: _Optional[_Iterable[str]] = ..., format: _Optional[str] = ..., cache: _Optional[str] = ..., image: _Optional[_Iterable[bytes]] = ..., mask: _Optional[bytes] = ..., strength: _Optional[float] = ..., scheduler: _Optional[str] = ..., previews: _Optional[int] = ..., priority: _Optional[str] = ..., output_width: _Optional[int] = ..., output_height: _Optional[int] = ..., long_prompt: _Optional[str] = ..., stg_scale: _Optional[float] = ..., model: _Optional[str] = ..., precise_steps: _Optional[str] = ..., control: _Optional[bytes] = ..., control_strength: _Optional[float] = ..., control_mode: _Optional[str] = ..., upsample: _Optional[bool] = ..., enhance: _Optional[bool] = ..., video: _Optional[_Iterable[bytes]] = ..., audio: _Optional[_Iterable[bytes]] = ..., embed_prompt: _Optional[bool] = ..., aspect_ratio: _Optional[str] = ..., boundary_ratio: _Optional[float] = ..., background: _Optional[str] = ..., generate_sound: _Optional[bool] = ..., output_compression: _Optional[int] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
     __slots__ = ("progress", "output", "chunk", "preview")

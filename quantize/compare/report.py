@@ -13,6 +13,7 @@ from safetensors import safe_open
 
 from ...api.model_options import ModelOptions
 from ...api.request import given_options, resolve, single
+from ...api.seeds import seed_from_field
 from ...kernels.backend import Target
 from ...protos.v1.api_pb2 import GenerateRequest
 from ...workers.local import fit_in_process
@@ -82,7 +83,7 @@ def compare_models(
         pairs: list[Json] = []
         for run, paths in zip(runs_a, file_pairs, strict=True):
             scores = score_files(paths, metrics, device)
-            pairs.append({"prompt": run.prompt, "seed": run.seed, **scores})
+            pairs.append({"prompt": run.prompt, "seed": seed_from_field(run.seed), **scores})
             progress("Measuring", len(pairs), len(runs_a))
 
         summary = {name: summarize([pair[name] for pair in pairs]) for name in scores}

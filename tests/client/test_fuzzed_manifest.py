@@ -54,7 +54,7 @@ def test_manifests(tmp_path, record):
             [changed.encode(), changed.encode(), overwritten(draw, json.dumps(record).encode())]
         )
         (tmp_path / NAME).write_bytes(line + b"\n")
-        assert all(0 <= task.seed < 2**63 and task.number > 0 for task in resume(tmp_path))
+        assert all(0 <= task.seed < 2**64 and task.number > 0 for task in resume(tmp_path))
 
     fuzz(attempt, ManifestError, 300)
 
@@ -74,7 +74,7 @@ def test_a_record_past_a_limit_is_refused(tmp_path, record, extra, message):
         resume(tmp_path)
 
 
-@pytest.mark.parametrize("change", [{"seed": -1}, {"seed": 2**63}, {"number": 0}])
+@pytest.mark.parametrize("change", [{"seed": -1}, {"seed": 2**64}, {"number": 0}])
 def test_a_seed_or_a_number_that_no_run_can_have_given_is_refused(tmp_path, record, change):
     (tmp_path / NAME).write_text(json.dumps(record | change) + "\n")
     with pytest.raises(ManifestError, match="not a batch's record"):

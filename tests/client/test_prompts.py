@@ -190,7 +190,7 @@ def test_json_can_give_a_blank_negative_prompt(read):
 
 
 def test_the_largest_seed_keeps_every_digit(read):
-    assert read("p.csv", f"prompt,seed\na,{2**63 - 1}\n") == [("a", {"seed": 2**63 - 1})]
+    assert read("p.csv", f"prompt,seed\na,{2**64 - 1}\n") == [("a", {"seed": 2**64 - 1})]
 
 
 @pytest.mark.parametrize(
@@ -220,7 +220,7 @@ def test_the_largest_seed_keeps_every_digit(read):
         ("p.csv", "prompt;guidance\na;1,000\n", "line 2: guidance '1,000' could be 1 or 1000"),
         ("p.csv", "prompt,guidance\na,1e999\n", "line 2: guidance '1e999' is not a number"),
         ("p.csv", "prompt,seed\na,-1\n", "line 2: seed '-1' is not a whole number from 0 up"),
-        ("p.csv", f"prompt,seed\na,{2**63}\n", "line 2: seed cannot be"),
+        ("p.csv", f"prompt,seed\na,{2**64}\n", "line 2: seed cannot be"),
         (
             "p.csv",
             "prompt,SKU,stpes\na,1,2\n",

@@ -120,7 +120,7 @@ def test_five_mebibytes_pass_each_way(shared):
         {"steps": 0},
         {"steps": 1001},
         {"seed": -1},
-        {"seed": 2**63 - 1, "count": 2},
+        {"seed": 2**64 - 1, "count": 2},
         {"width": 40},
         {"height": -16},
         {"width": 8192, "height": 8192},

@@ -78,6 +78,8 @@ def test_the_picture_is_diffusers_own_and_depends_on_each_option_that_shapes_it(
         "cache",
         "precise_steps",
         "model",
+        "aspect_ratio",
+        "output_compression",
     }
     checked_elsewhere |= {
         "image",

@@ -102,6 +102,8 @@ def request_fingerprint(request: GenerateRequest) -> dict[str, str]:
     options = given_options(request)
     for name in IGNORED_OPTIONS:
         options.pop(name, None)
+    if "seed" in options:
+        options["seed"] = request.seed  # as the message holds it
     serialized = GenerateRequest(**options).SerializeToString(deterministic=True)
     return {"checksum of the request": hashlib.sha256(serialized).hexdigest()[:16]}
 

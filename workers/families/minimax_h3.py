@@ -90,6 +90,7 @@ class MiniMaxH3(Family):
         width, height = self._canvas.size(16 / 9, size_step)
         recipe = replace(self.recipe, width=width, height=height, frames=fewest_frames)
         required = () if "default" in self.flows else ("image",)
+        pictures = [name for name in self.picture_inputs if name in self.flows]
         warm_up = {"steps": 2, "width": size_step, "height": size_step, "frames": fewest_frames}
         clips = ClipInput(
             videos=3,
@@ -101,7 +102,7 @@ class MiniMaxH3(Family):
         )
         return self.model_info(
             defaults=recipe.defaults(),
-            optional=tuple(name for name in self.picture_inputs if name in self.flows),
+            optional=("generate_sound", *pictures),
             required=required,
             image=ImageInput(most=9, max_aspect=4) if "image" in self.flows else None,
             clips=clips if "video" in self.flows else None,

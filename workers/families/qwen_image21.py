@@ -18,6 +18,9 @@ from .recipes import Recipe
 
 # The authors' examples with references give no size, and diffusers then chooses this area.
 EDIT_CANVAS = Canvas.of_area(1024 * 1024)
+# The model uses its alpha channel when the prompt has these sentences, which its authors give.
+TRANSPARENT_OPENING = "This is an RGBA image with transparency."
+TRANSPARENT_CLOSING = "The image has alpha channel and the background is transparent."
 
 
 class QwenImage21(PictureFamily):
@@ -63,8 +66,10 @@ class QwenImage21(PictureFamily):
         else:
             # The first step fills the KV cache, and compiles nothing.
             facts["warm_up"] = {"steps": 2}
+        facts["optional"] = ("background",)
         if not self.turbo:
-            facts |= {"optional": ("negative_prompt",), "classifier_free": "with a negative prompt"}
+            facts["optional"] = ("background", "negative_prompt")
+            facts["classifier_free"] = "with a negative prompt"
         return self.picture_info(defaults, fixed_steps=bool(self.sigmas), **facts)
 
     def token_counts(self, request: GenerateRequest, info: ModelInfo) -> TokenCounts:
@@ -84,4 +89,7 @@ class QwenImage21(PictureFamily):
         }
 
     def inputs(self, request: GenerateRequest) -> dict[str, object]:
-        return super().inputs(request) | {"sigmas": self.sigmas}
+        inputs = super().inputs(request) | {"sigmas": self.sigmas}
+        if request.background == "transparent" and TRANSPARENT_OPENING not in request.prompt:
+            inputs["prompt"] = f"{TRANSPARENT_OPENING} {request.prompt} {TRANSPARENT_CLOSING}"
+        return inputs

@@ -160,12 +160,17 @@ class Wan(Family):
             required.append("first_frame")
         if config.pos_embed_seq_len:
             required.append("last_frame")
+        optional = []
+        if self.has_two_experts:
+            optional.append("boundary_ratio")
+        if self.has_two_experts and self.from_picture:
+            optional.append("last_frame")
         side = 2 * size_step
         frames = warm_up_frames(frame_stride)
         warm_up = {"steps": 4, "width": side, "height": side, "frames": frames}
         return self.model_info(
             defaults=wan_defaults(recipe, self.folder),
-            optional=("last_frame",) if self.from_picture and self.has_two_experts else (),
+            optional=tuple(optional),
             required=tuple(required),
             size_step=size_step,
             max_side=max_side,
@@ -195,7 +200,10 @@ class Wan(Family):
         if self.has_two_experts:
             request = context.request
             context.pipeline.guider_2.guidance_scale = request.guidance_2 or request.guidance
-            context.pipeline.register_to_config(boundary_ratio=self.boundary)
+            boundary = self.boundary
+            if request.HasField("boundary_ratio"):
+                boundary = request.boundary_ratio
+            context.pipeline.register_to_config(boundary_ratio=boundary)
 
     def loop_inputs(self, context: RequestContext) -> dict[str, object]:
         # The loop compares each timestep with the experts' boundary, which would wait for a GPU.

@@ -60,6 +60,8 @@ class Media:
             return encode_mp4(self.frames, self.frame_rate or 1, self.sound, notes)
         picture = Image.fromarray(self.frames[0])
         picture.info["icc_profile"] = self.colour_profile
+        if request.HasField("output_compression"):
+            return picture_file(picture, request.format, notes, request.output_compression)
         return picture_file(picture, request.format, notes)
 
     def _notes(self, request: GenerateRequest, model: dict[str, Any]) -> str:

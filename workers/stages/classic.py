@@ -13,6 +13,7 @@ from ..engine.stepped_call import SteppedCall
 from ..families.generic.classic import ClassicFamily
 from ..families.generic.probe import is_refusal
 from ..families.generic.prompts import PromptWatch
+from ..media.channels import without_unwanted_channels
 from ..media.repaint import blend_repaint
 from .denoise import DenoiseStage
 from .prompt_length import length_for_whole_prompts
@@ -98,6 +99,7 @@ class ClassicStage(DenoiseStage):
             return b""  # only rank 0's result is fetched
         if request.HasField("mask"):
             media = blend_repaint(media, request)
+        media = without_unwanted_channels(media, request)
         provenance = dict(self.model.provenance)
         provenance["lora"] = [*provenance.get("lora", ()), *self.adapters.labels(request)]
         return media.encode(request, provenance)

@@ -9,6 +9,7 @@ from ..engine.context import REVISED_PROMPT
 from ..engine.interface import OnBlock
 from ..engine.state import RequestState
 from ..engine.workflow import run_blocks
+from ..media.channels import without_unwanted_channels
 from ..media.repaint import blend_repaint
 from ..parallel.tiles import divide_tiles
 from .base import Stage
@@ -51,6 +52,7 @@ class DecodeStage(Stage):
         media = self.family.media(context.state)
         if request.HasField("mask") and not request.video:
             media = blend_repaint(media, request)
+        media = without_unwanted_channels(media, request)
         return media.encode(request, self._provenance(state))
 
     def _provenance(self, state: RequestState) -> dict[str, object]:
