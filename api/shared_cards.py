@@ -1,4 +1,9 @@
-"""Plans memory for cards on which one model's encoder may lie beside another's denoiser."""
+"""Plans memory for cards on which one model's encoder may lie beside another's denoiser.
+
+Every model is given the most that any model needs in each pool. From that, all workers on a shared
+card find the same plan, and a smaller model offloads only enough to stay within it. When an added
+model changes the plan, a loaded stage changes its offloading in place.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,8 @@
-"""The gateway's calls to the controller. `cluster/gateway_actor.py` carries them over Ray."""
+"""The gateway's calls to the controller. `cluster/gateway_actor.py` carries them over Ray.
+
+To remove a replica, the controller marks it as leaving. The gateway moves its work and reports it
+as released, and the controller then kills it.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping

@@ -1,4 +1,9 @@
-"""Divides each of the server's limits among the API keys."""
+"""Divides each of the server's limits among the API keys.
+
+`calls.py` applies the rule to open calls, `uploads.py` to memory, `quotas.py` to the queue, and
+`jobs/` to the disk. Each run's key and share also go to the replica, whose prompt cache and loaded
+adapters keep to that share.
+"""
 
 import math
 from collections import Counter

@@ -1,4 +1,8 @@
-"""Bounds the memory and the time that callers' uploads can take."""
+"""Bounds the memory and the time that callers' uploads can take.
+
+A gRPC request's size is known only once it has been read. So each key may have two being read at a
+time, in three copies each, and one that takes over a second counts as the largest request.
+"""
 
 import asyncio
 import gc

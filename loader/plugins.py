@@ -2,6 +2,9 @@
 
 An entry point is named after the pipeline or model class that it is for. It is imported only when a
 model has that class, so a broken package stops no model that does not need it.
+
+A `StageSpec` names the family that the command chose, so a worker that lacks the plug-in refuses to
+load.
 """
 
 import inspect

@@ -1,4 +1,16 @@
-"""How a layer is divided among ranks, and how any scheme's tensors are cut accordingly."""
+"""How a layer is divided among ranks, and how any scheme's tensors are cut accordingly.
+
+| Split | A rank holds | Communication |
+|---|---|---|
+| Column | Some outputs | None |
+| Row | Some inputs, and their part of the low-rank branch | An all-reduce; rank 0 adds the bias |
+| Gather | Some outputs, for modulation and models with no architecture | An all-gather |
+| Packed | Its share of each section of a column or row layer | As for column or row |
+
+Quantized weights do not depend on the number of ranks, because scales are taken over whole rows
+before the cut. A dynamic FP8 activation scale in a row split sees only that rank's inputs, so
+results vary a little with `--tp`.
+"""
 
 import math
 from collections.abc import Sequence

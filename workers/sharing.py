@@ -1,4 +1,9 @@
-"""Gives each model its id, and finds the stages whose weights it shares with earlier models."""
+"""Gives each model its id, and finds the stages whose weights it shares with earlier models.
+
+Two models share an encoder or a VAE if it has the same files of weights, the same settings and the
+same fixed LoRAs. Sizes, headers and samples are compared first. A SHA-256 is taken only of files
+that may still be equal, and comes from the hub where the hub has one. Denoisers are not shared.
+"""
 
 import hashlib
 import json

@@ -13,15 +13,17 @@ config:
   device: cuda  # or cpu
   drain_timeout: 600  # the pods' grace period follows it
   # max_replicas: 4  # turns on the autoscaler, which adds pods for up to this many denoisers of each shape
-  # models:  # in place of `model`. An entry takes the model keys, aliases, defaults, replicas and max_replicas
+  # models:  # in place of `model`. An entry takes the model keys, aliases, defaults, replicas and max_replicas, but no `stages`
   #   fast: {model: black-forest-labs/FLUX.1-schnell, replicas: 1}
   #   video: {model: Wan-AI/Wan2.2-T2V-A14B-Diffusers, tp: 4, replicas: 0}
 
-# With several config.models: the one for requests that name none.
+# With several config.models: the one for requests that name none. Helm does not keep their order.
 defaultModel: ""
 
 # An upgrade that changes only `replicas`, config.models, defaultModel or the number in config.max_replicas restarts no pod.
 # With denoise.replicas 0, workers start on demand, and the autoscaler leaves only the head while there is none.
+# Without config.max_replicas, there are enough pods for the replicas that always run and for any one model with
+# `replicas: 0`. With it, only the pods that always run are kept. If an upgrade lowers their number, KubeRay chooses which go.
 stages:
   encode: {replicas: 1, tp: 1}
   denoise: {replicas: 1, tp: 1, sp: 1, cfg_parallel: false}
@@ -29,14 +31,14 @@ stages:
 
 workers:
   # shared: a pod for each denoiser replica, whose GPUs the encoder and the VAE also use.
-  # separate: a pod for each replica of each stage.
+  # separate: a pod for each replica of each stage. Do not use it for a classic pipeline, which has only one stage.
   layout: shared
   # The ranks of a denoiser pod. 0: those of one replica, which is tp × sp, doubled by cfg_parallel.
   # For models of several shapes, give the widest one's. Narrower replicas then share pods.
   ranksPerPod: 0
   # A pod gets these, and on cuda one GPU, for each of its ranks.
   cpusPerRank: 4
-  memoryPerRank: 32Gi
+  memoryPerRank: 32Gi  # must cover config.model_cache_gib, for the pod's encoder and decoder too
   sharedMemory: 2Gi  # /dev/shm, for NCCL and Ray's object store. It counts against the pod's memory
   disruptionBudget: true  # evictions leave half of each group's replicas, rounded down
   gpuResource: nvidia.com/gpu
@@ -75,7 +77,7 @@ state:
 
 # Names of existing Secrets.
 secrets:
-  apiToken: ""  # key `token`. Default: one is generated
+  apiToken: ""  # key `token`. Default: one is generated, and kept across upgrades. With `helm template`, name your own
   keys: ""  # key `keys.yaml`: named API keys, beside that token. A change needs no restart
   hubToken: ""  # key `token`, for gated models
   tls: ""  # keys `tls.crt` and `tls.key`. Default: no TLS
@@ -95,7 +97,7 @@ networkPolicy:
   scrapers:
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}
-  operator:  # KubeRay asks the head for a job's status
+  operator:  # KubeRay asks the head for a job's status, and does not retry a job whose head it cannot reach
     - namespaceSelector: {}
       podSelector:
         matchLabels: {app.kubernetes.io/component: kuberay-operator}

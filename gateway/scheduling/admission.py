@@ -1,4 +1,9 @@
-"""Lets outputs into the pipeline, which is all the stages together."""
+"""Lets outputs into the pipeline, which is all the stages together.
+
+For each model, a priority has one place in the pipeline for each replica, and one more. It has as
+many again for another key's first request, and for that key's short requests. This bounds the
+results and the snapshots that are held.
+"""
 
 import asyncio
 from collections.abc import Callable

@@ -1,6 +1,9 @@
 """Matches the tasks that wait for a pool with its replicas, which have different models in place.
 
 With one model, every replica has it, and this comes down to the queue's own order.
+
+A decision looks only at the waiting tasks and the replicas, so it takes no longer with more models
+in the config.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""Takes an output through the stages, resumes it after a pause, and retries it after a loss."""
+"""Takes an output through the stages, resumes it after a pause, and retries it after a loss.
+
+A stage is sent only the request's files that it reads, and a digest in place of each other one. A
+replica that is leaving holds its result only until the denoiser's next step.
+"""
 
 import asyncio
 import logging

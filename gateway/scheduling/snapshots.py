@@ -2,6 +2,11 @@
 
 The gateway never looks inside a snapshot. The denoise stage writes it, and checks it on resuming.
 A snapshot may have gigabytes, so it passes through the gateway's memory a chunk at a time.
+
+To pause, the ranks vote after a step, and rank 0 holds a snapshot in place of a result. The gateway
+copies it to a file, and later sends that file to whichever replica the task is granted. A running
+denoise also renews its file every `snapshot_interval`. So a pause, a move and a recovery all resume
+in the same way. A model that is not `pausable` gets no file, and is never asked to pause.
 """
 
 import asyncio

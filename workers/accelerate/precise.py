@@ -1,4 +1,8 @@
-"""Precise steps: the denoisers' quantized layers take their activations unrounded."""
+"""Precise steps: the denoisers' quantized layers take their activations unrounded.
+
+In such a step, each kernel that rounds activations is pointed at its `forward_unrounded`. Compiled
+blocks then run eagerly, and modulation is not computed ahead.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

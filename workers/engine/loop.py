@@ -1,4 +1,12 @@
-"""The denoising loop of one request, taken one step at a time."""
+"""The denoising loop of one request, taken one step at a time.
+
+Each step gets the loop's inputs afresh, and only the family's `loop_variables` are kept from it. So
+a value that a snapshot would miss also breaks the family's comparison with diffusers.
+
+A workflow may have several loops, called passes, and steps are counted across all of them. The
+blocks between two loops, such as LTX-2's latent upsampler, run at the start of the later pass's
+first step. That pass has an empty step cache and its own modulation, and may have other LoRAs.
+"""
 
 from collections.abc import Mapping
 from contextlib import ExitStack

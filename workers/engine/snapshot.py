@@ -7,6 +7,14 @@
 | `inputs` | The bytes of the encode stage's result |
 | `0`, `1`, ... | The tensors that the trees refer to |
 | `checksum` | The CRC-32 of the names, types, shapes and bytes of all the others |
+
+Capturing copies the latents on the device. A periodic snapshot is then moved to the host and
+serialized on another thread, while a pause does both at once to free the GPU's memory. Resuming
+begins the request again from `inputs`, and then puts in what the steps had changed.
+
+Each SP and CFG rank has its own step cache, which is sent to rank 0's host. Qwen-Image 2.1's KV
+cache is not stored: resuming repeats the first step to fill it. A snapshot of a later pass also
+holds the end of each earlier pass, from which the blocks between them are run again.
 """
 
 import zlib

@@ -1,4 +1,8 @@
-"""All that a stage holds for one request."""
+"""All that a stage holds for one request.
+
+Between calls, only the choice of LoRAs stays on the shared models, and each call selects its own.
+So the engine could interleave the steps of several requests, although the server does not.
+"""
 
 import time
 from dataclasses import dataclass, field

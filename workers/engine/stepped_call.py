@@ -1,4 +1,7 @@
-"""A classic pipeline's call, taken one denoising step at a time."""
+"""A classic pipeline's call, taken one denoising step at a time.
+
+The call runs in a greenlet, which is suspended whenever the pipeline advances its progress bar.
+"""
 
 import contextvars
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized

@@ -1,4 +1,8 @@
-"""What the picture families that take a ControlNet share."""
+"""What the picture families that take a ControlNet share.
+
+A ControlNet gets the denoiser's transforms, apart from the step cache. Under sequence parallelism
+its residuals are never joined, because each rank's share is the one that its transformer needs.
+"""
 
 from abc import abstractmethod
 from collections.abc import Mapping

@@ -1,4 +1,10 @@
-"""Which model a rank runs, and which others it holds in host memory."""
+"""Which model a rank runs, and which others it holds in host memory.
+
+The most recently used parts are kept, within `model_cache_gib`. All ranks count a part at the same
+size and share every failure, so they hold the same parts. A failed load leaves the replica with no
+model, but with its other parts. Added adapters are dropped when their part leaves the device, and
+the gateway sends them again.
+"""
 
 import gc
 import logging

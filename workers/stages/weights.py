@@ -1,4 +1,10 @@
-"""Where a stage's weights lie: on the device, in host memory, or in both."""
+"""Where a stage's weights lie: on the device, in host memory, or in both.
+
+A switch of models uses the same pinned, packed copy as offloading. It is made when a replica gets
+its second part, so a server with one model has none. From then on, weights leave the GPU by being
+let go, and return in one copy. The modules stay as they are, so nothing is repacked, and models of
+one shape run the same compiled code.
+"""
 
 import gc
 from collections.abc import Iterable, Mapping
