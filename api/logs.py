@@ -2,12 +2,25 @@
 
 import logging
 
+from .request_ids import REQUEST_ID_HEADER, current_caller_id
+
+
+class LineFormatter(logging.Formatter):
+    """Ends each line that is logged for a request with the id that its caller gave it, if any."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        line = super().formatMessage(record)
+        caller_id = current_caller_id()
+        if caller_id:
+            line += f"; {REQUEST_ID_HEADER} '{caller_id}'"
+        return line
+
 
 def configure_logs(level: int) -> None:
     """Send Quadtone's logs, and no other library's, to standard error."""
     handler = logging.StreamHandler()
     handler.setFormatter(
-        logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
+        LineFormatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
     )
     logger = logging.getLogger("quadtone")
     logger.handlers = [handler]

@@ -151,7 +151,9 @@ class ModelSource:
     def start(self, config: "Config", checks: Mapping[str, "CheckRequests"]) -> Iterator[Endpoint]:
         """Start a server for the command alone. `checks` are by the name of the config's entry."""
         from ..gateway.credentials import Credentials
+        from ..gateway.tracing.startup import check_tracing
 
+        check_tracing()
         config = config.model_copy(update=PRIVATE_SERVER)
         credentials = Credentials(secrets.token_hex(32))
         start = serve_in_process if self.in_process else _deploy

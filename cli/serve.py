@@ -47,8 +47,10 @@ def serve(
     # The quick checks come before the slow imports, so that a mistake is reported at once.
     from ..gateway.credentials import Credentials
     from ..gateway.server import check_ports
+    from ..gateway.tracing.startup import check_tracing
 
     credentials = Credentials.read(config)
+    check_tracing()
     check_ports(config)
     check_state_dir(config)
     if not config.models:

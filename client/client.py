@@ -20,6 +20,7 @@ from ..protos.wire import WireError
 from .exchange import Collector, OnPreview, OnProgress, Peer, Retry, build_request
 from .jobs import AsyncJob, Job
 from .result import Result
+from .trace_context import origin_metadata
 from .upload import LoraPath, Upload
 
 LOCAL = ("127.", "localhost:", "[::1]:")
@@ -61,11 +62,14 @@ class _Connection:
             self._channel = self._grpc.insecure_channel(address, options)
         self._stub = QuadtoneServiceStub(self._channel)
 
-    def _call(self, method: str, request: Message | Upload, retry: Retry) -> Any:
+    def _call(
+        self, method: str, request: Message | Upload, retry: Retry, caller_id: str | None
+    ) -> Any:
         """Start one attempt at a call."""
         rpc = getattr(self._stub, method)
         payload = request.messages() if isinstance(request, Upload) else request
-        return rpc(payload, metadata=self._metadata, timeout=retry.remaining)
+        metadata = (*self._metadata, *origin_metadata(caller_id))
+        return rpc(payload, metadata=metadata, timeout=retry.remaining)
 
 
 def _submission(
@@ -91,17 +95,19 @@ class Client(_Connection):
         on_progress: OnProgress | None = None,
         on_preview: OnPreview | None = None,
         timeout: float | None = None,
+        caller_request_id: str | None = None,
         **options: Any,
     ) -> Result:
         """Run a request, and wait for its result.
 
         `options` are the fields of GenerateRequest. Pictures may be given as paths. The server may
         pause a running request to let another pass: `on_progress` then gets the stage "paused",
-        and `timeout` keeps counting.
+        and `timeout` keeps counting. `caller_request_id` is your own name for the request, which
+        the server puts in its log and trace.
         """
         request = build_request(prompt, options)
         collector = partial(Collector, on_progress, on_preview)
-        return self._stream("Generate", request, self._retry(timeout), collector)
+        return self._stream("Generate", request, self._retry(timeout), collector, caller_request_id)
 
     def info(self, timeout: float | None = 30, *, model: str | None = None) -> pb.InfoResponse:
         """Describe the server. The defaults, options and LoRAs are `model`'s, or the first's."""
@@ -113,11 +119,12 @@ class Client(_Connection):
         *,
         idempotency_key: str | None = None,
         timeout: float | None = None,
+        caller_request_id: str | None = None,
         **options: Any,
     ) -> Job:
         """Return once the server has stored the job. The same request and key give the same job."""
         request = _submission(prompt, idempotency_key, options)
-        response = self._unary("SubmitJob", request, timeout)
+        response = self._unary("SubmitJob", request, timeout, caller_request_id)
         return self.job(response.job.id)
 
     def job(self, id: str) -> Job:
@@ -172,21 +179,32 @@ class Client(_Connection):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _unary(self, method: str, request: Message | Upload, timeout: float | None) -> Any:
+    def _unary(
+        self,
+        method: str,
+        request: Message | Upload,
+        timeout: float | None,
+        caller_id: str | None = None,
+    ) -> Any:
         retry = self._retry(timeout)
         while True:
             try:
-                response = self._call(method, request, retry)
+                response = self._call(method, request, retry, caller_id)
                 retry.record_response()
                 return response
             except grpc.RpcError as error:
                 time.sleep(retry.pause_after(error))
 
     def _stream(
-        self, method: str, request: Message | Upload, retry: Retry, collect: Callable[[], Collector]
+        self,
+        method: str,
+        request: Message | Upload,
+        retry: Retry,
+        collect: Callable[[], Collector],
+        caller_id: str | None = None,
     ) -> Result:
         while True:
-            call = self._call(method, request, retry)
+            call = self._call(method, request, retry, caller_id)
             collector = collect()
             try:
                 for response in call:
@@ -211,11 +229,14 @@ class AsyncClient(_Connection):
         on_progress: OnProgress | None = None,
         on_preview: OnPreview | None = None,
         timeout: float | None = None,
+        caller_request_id: str | None = None,
         **options: Any,
     ) -> Result:
         request = build_request(prompt, options)
         collector = partial(Collector, on_progress, on_preview)
-        return await self._stream("Generate", request, self._retry(timeout), collector)
+        return await self._stream(
+            "Generate", request, self._retry(timeout), collector, caller_request_id
+        )
 
     async def info(
         self, timeout: float | None = 30, *, model: str | None = None
@@ -228,10 +249,11 @@ class AsyncClient(_Connection):
         *,
         idempotency_key: str | None = None,
         timeout: float | None = None,
+        caller_request_id: str | None = None,
         **options: Any,
     ) -> AsyncJob:
         request = _submission(prompt, idempotency_key, options)
-        response = await self._unary("SubmitJob", request, timeout)
+        response = await self._unary("SubmitJob", request, timeout, caller_request_id)
         return self.job(response.job.id)
 
     def job(self, id: str) -> AsyncJob:
@@ -276,21 +298,32 @@ class AsyncClient(_Connection):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _unary(self, method: str, request: Message | Upload, timeout: float | None) -> Any:
+    async def _unary(
+        self,
+        method: str,
+        request: Message | Upload,
+        timeout: float | None,
+        caller_id: str | None = None,
+    ) -> Any:
         retry = self._retry(timeout)
         while True:
             try:
-                response = await self._call(method, request, retry)
+                response = await self._call(method, request, retry, caller_id)
                 retry.record_response()
                 return response
             except grpc.RpcError as error:
                 await asyncio.sleep(retry.pause_after(error))
 
     async def _stream(
-        self, method: str, request: Message | Upload, retry: Retry, collect: Callable[[], Collector]
+        self,
+        method: str,
+        request: Message | Upload,
+        retry: Retry,
+        collect: Callable[[], Collector],
+        caller_id: str | None = None,
     ) -> Result:
         while True:
-            call = self._call(method, request, retry)
+            call = self._call(method, request, retry, caller_id)
             collector = collect()
             try:
                 async for response in call:

@@ -24,6 +24,8 @@ from ..api.catalog import Catalog, ServedModel
 from ..api.config import Config
 from ..gateway.credentials import Credentials
 from ..gateway.topology import Readiness, Topology
+from ..gateway.tracing.settings import otel_variables, read_settings
+from ..gateway.tracing.spans import FLUSH_SECONDS
 from ..protos.transport import address
 from .capacity import Autoscaler, first_layout
 from .changes import ConfigChanges, Revision
@@ -66,6 +68,8 @@ class Deployment:
     ) -> None:
         self.config = config
         self.credentials = credentials
+        self._otel_variables = otel_variables()
+        self._is_tracing = read_settings() is not None
         name = f"quadtone-{secrets.token_hex(4)}"
         self.spec = DeploymentSpec(
             name=name,
@@ -122,6 +126,7 @@ class Deployment:
     def __exit__(self, *_: object) -> None:
         self._stopping.set()
         self._watchdog.join(timeout=2)
+        self._flush_spans()
         for actor in (self.gateway, self.controller):
             if actor is not None:
                 ray.kill(actor)
@@ -187,6 +192,14 @@ class Deployment:
             return ray.get(reply, timeout=timeout + 10)
         except ACTOR_LOST:
             return None
+
+    def _flush_spans(self) -> None:
+        """Have the gateway send its last spans, unless its drain has done that."""
+        if not self._is_tracing or self._draining or self.gateway is None:
+            return
+        with suppress(*ACTOR_LOST):
+            reply: ray.ObjectRef[None] = self.gateway.close_tracer.remote()
+            ray.get(reply, timeout=FLUSH_SECONDS + 2)
 
     def _run_watchdog(self) -> None:
         try:
@@ -266,6 +279,7 @@ class Deployment:
             spec.secret,
             spec.log_level,
             controller,
+            self._otel_variables,
         )
         self._changes.on_new_gateway()
         deadline = time.monotonic() + PORT_TIMEOUT_SECONDS

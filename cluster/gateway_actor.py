@@ -15,6 +15,7 @@ from ..gateway.controller_link import ControllerLost
 from ..gateway.credentials import Credentials
 from ..gateway.server import GatewayServer
 from ..gateway.topology import Readiness, Topology
+from ..gateway.tracing.settings import replace_otel_variables
 from .liveness import POLL_SECONDS, RayProbe
 
 T = TypeVar("T")
@@ -66,7 +67,10 @@ class GatewayActor(GatewayServer):
         secret: str,
         log_level: int,
         controller: ActorHandle,
+        otel_variables: Mapping[str, str],
     ) -> None:
+        # These may hold a collector's secret. In a `runtime_env`, Ray's dashboard would show it.
+        replace_otel_variables(otel_variables)
         self._controller_client = RayControllerClient(controller, config.heartbeat_timeout)
         self._probe = RayProbe.of_this_node()
         super().__init__(config, catalog, credentials, secret, log_level, self._controller_client)
@@ -85,6 +89,10 @@ class GatewayActor(GatewayServer):
 
     def _has_lost_ray(self) -> bool:
         return self._probe.raylet_is_dead() or self._probe.gcs_is_unreachable()
+
+    async def close_tracer(self) -> None:
+        """Send the last spans of a gateway that is about to be killed."""
+        await self.service.tracer.close()
 
     async def set_controller(self, controller: ActorHandle) -> None:
         """Follow the controller that has replaced a lost one."""

@@ -22,6 +22,7 @@ from .scheduling.snapshots import SnapshotFile, SnapshotStore
 from .scheduling.task import OutputTask
 from .shares import ShareOf
 from .time_left import TimeLeft
+from .tracing.spans import Attributes, current_span
 
 HEARTBEAT = 10.0  # seconds. Load balancers cut a stream that is silent, often after 60
 
@@ -59,6 +60,7 @@ class Generation:
         self.priority = priority
         self.key = key  # the name of the caller's API key
         self.job = job
+        self.span = current_span()  # the request's or the job's
         # The service fills these in once it has checked the request.
         self.request = GenerateRequest()  # with its defaults, and without its pictures
         self.upload = GenerateRequest()  # as the caller sent it
@@ -113,6 +115,16 @@ class Generation:
                 parts.append(f"{stage} {self._seconds[stage]:.2f} s on replica {numbers}")
         return ", ".join(parts)
 
+    @property
+    def span_attributes(self) -> Attributes:
+        """What is known of the request even before it is checked."""
+        return {
+            "quadtone.request_id": self.name,
+            "quadtone.key": self.key,
+            "quadtone.model": self.model.name,
+            "quadtone.priority": self.priority,
+        }
+
     async def _events(self) -> AsyncGenerator[Event, None]:
         """Yield updates until the oldest unread output is ready, then that output, and so on."""
         self._has_begun = True
@@ -145,11 +157,15 @@ class Generation:
             return
         if len(self._producers) >= self._shared.scheduler.width_of(self.model):
             return
-        producer = asyncio.create_task(self._produce(self._next_index))
+        producer = asyncio.create_task(self._produce_in_span(self._next_index))
         producer.add_done_callback(lambda _: self._updates.put_nowait(None))
         self._producers.append(producer)
         self._has_output_in_queue = True
         self._next_index += 1
+
+    async def _produce_in_span(self, index: int) -> Finished:
+        with self.span.child("output", {"quadtone.index": index}):
+            return await self._produce(index)
 
     async def _produce(self, index: int) -> Finished:
         """Wait for a place in the pipeline, and have the router make one output."""

@@ -21,6 +21,7 @@ from ..api.errors import (
     StageFailed,
 )
 from ..api.events import Finished
+from ..api.request_ids import id_headers, using_caller_id
 from ..protos.v1 import api_pb2 as pb
 from ..protos.wire import chunks
 from .admin import Admin
@@ -29,9 +30,12 @@ from .jobs.queue import DEFAULT_PAGE_SIZE, Jobs
 from .jobs.store import Listing
 from .keys import Caller
 from .service import Service
+from .tracing.incoming import Origin
+from .tracing.spans import Span
 from .uploads import UploadDeadline
 
 SERVICE = pb.DESCRIPTOR.services_by_name["QuadtoneService"]
+METHODS_THAT_ASK_FOR_OUTPUTS = ("Generate", "SubmitJob")
 M = TypeVar("M", bound=Message)
 
 
@@ -180,22 +184,32 @@ class GrpcApi:
         self, method: MethodDescriptor, _: AsyncIterator[bytes], context: grpc.aio.ServicerContext
     ) -> None:
         """Authenticate an RPC, run it, and set its status."""
+        origin = Origin.from_headers(context.invocation_metadata())
+        _set_id_trailers(context, None, origin)
         try:
             metadata = dict(context.invocation_metadata())
             caller = self._credentials.authenticate(metadata.get("authorization", ""))
-            await self._run(method, Call(caller, context, self._timeout))
+            with using_caller_id(origin.caller_id), self._span(method, origin):
+                await self._run(method, Call(caller, context, self._timeout))
         except ClientGone:
             pass
         except ServiceError as error:
             details = str(error)
             if error.request_id is not None:
-                context.set_trailing_metadata([("x-request-id", error.request_id)])
+                _set_id_trailers(context, error.request_id, origin)
                 if isinstance(error, StageFailed | GaveUp):  # the server's log says more of these
                     details += f" (request {error.request_id})"
             # `context.abort` raises an exception, which would keep this frame and the upload in it
             # alive until the next garbage collection.
             context.set_code(grpc.StatusCode[error.code])
             context.set_details(details)
+
+    def _span(self, method: MethodDescriptor, origin: Origin) -> Span:
+        """Start an RPC's span, which is recorded only if it is a request or submits a job."""
+        if method.name not in METHODS_THAT_ASK_FOR_OUTPUTS:
+            return Span()
+        attributes = {"rpc.system.name": "grpc", "rpc.method": f"{SERVICE.full_name}/{method.name}"}
+        return origin.request_span(self._service.tracer, attributes)
 
     async def _run(self, method: MethodDescriptor, call: Call) -> None:
         """Read an RPC's request and run its method, within the caller's shares."""
@@ -207,7 +221,7 @@ class GrpcApi:
                 with service.uploads.hold(key, size):
                     await getattr(self, method.name)(request, call)
         except ServiceError as error:
-            if method.name in ("Generate", "SubmitJob"):
+            if method.name in METHODS_THAT_ASK_FOR_OUTPUTS:
                 service.record_refusal(error, call.caller)
             raise
 
@@ -219,6 +233,13 @@ class GrpcApi:
             raise InvalidRequest("no request arrived")
         message_type = getattr(pb, method.input_type.name)
         return _parse(message_type, data), len(data)
+
+
+def _set_id_trailers(
+    context: grpc.aio.ServicerContext, server_id: str | None, origin: Origin
+) -> None:
+    headers = id_headers(server_id, origin.caller_id)
+    context.set_trailing_metadata(list(headers.items()))
 
 
 async def _receive(read: Callable[[], Awaitable[bytes]], deadline: UploadDeadline) -> bytes | None:

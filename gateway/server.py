@@ -26,6 +26,7 @@ from .jobs.queue import Jobs
 from .jobs.store import JobStore
 from .service import Service
 from .topology import Readiness, Topology
+from .tracing.startup import open_tracer
 
 log = logging.getLogger(__name__)
 
@@ -93,6 +94,8 @@ class GatewayServer:
         A start that fails leaves nothing open, and may be tried again.
         """
         async with AsyncExitStack() as stack:
+            self.service.tracer = open_tracer(self._config.log_prompts)
+            stack.push_async_callback(self.service.tracer.close)
             await self._open_state(stack)
             await self._publish_health()
             self._grpc, self._port = await self._serve_grpc(port)
@@ -208,8 +211,10 @@ class GatewayServer:
             stack.push_async_callback(server.stop)
         if config.http_port:
             from .http.app import make_app  # FastAPI takes half a second to import
+            from .http.origin import KeepOrigin
 
-            api = make_app(service, self.jobs, self._credentials, config, self._port)
+            app = make_app(service, self.jobs, self._credentials, config, self._port)
+            api = KeepOrigin(app, service.tracer, self._credentials)
             tls = self._credentials.tls
             server = HttpServer(api, config.host, config.http_port, max_connections, tls)
             stack.push_async_callback(server.stop)

@@ -32,6 +32,8 @@ from .scheduling.snapshots import SnapshotStore
 from .scheduling.upkeep import Upkeep
 from .status import Status
 from .topology import Topology
+from .tracing.attributes import request_attributes
+from .tracing.spans import Tracer, current_span
 from .uploads import JOBS_IN_PIPELINE, Uploads
 from .warm_up import WarmUp
 
@@ -50,6 +52,7 @@ class Service:
         self.draining = False
         self.is_cut_off = False  # from its cluster, so that nothing lost would be replaced
         self.disk_fault = ""  # why jobs cannot be stored, for as long as that lasts
+        self.tracer = Tracer()  # the server replaces it as it starts
         self._config = config
         self._keys = keys
         self._job_holds = 0
@@ -176,6 +179,9 @@ class Service:
         error.request_id = secrets.token_hex(6)
         self.metrics.count_request("", caller.name, error.code)
         log.info("%s: %s; key %s; %s", error.request_id, error.code, caller.name, error)
+        span = current_span()
+        span.set({"quadtone.request_id": error.request_id, "quadtone.key": caller.name})
+        span.fail(error.code, str(error))
 
     def check_open(self) -> None:
         if self.draining:
@@ -278,6 +284,10 @@ class Service:
         ]
         if generation.model.served.is_listed:
             parts.append(f"model {generation.model.name}")
+        loras = [f"{name}:{weight:g}" for name, weight in lora_weights(request).items()]
+        if loras:
+            parts.append(f"LoRAs {' '.join(loras)}")
+        generation.span.set(request_attributes(request, loras, self._config.log_prompts))
         if self._config.log_prompts:
             parts.append(f"prompt {request.prompt!r}")
         log.info("%s: %s", generation.name, ", ".join(parts))
@@ -288,6 +298,7 @@ class Service:
         started_at = time.monotonic()
         code = "UNKNOWN"
         detail = ""
+        generation.span.set(generation.span_attributes)
         try:
             yield
             code = "OK"
@@ -300,6 +311,8 @@ class Service:
             code = "CANCELLED"
             raise
         finally:
+            if generation.job is None and code != "OK":  # a job may be tried again
+                generation.span.fail(code, detail)
             # A job that never left the queue has not run, and may yet run under the next server.
             if generation.job is None or generation in self.quotas.active:
                 self.metrics.count_request(generation.model.name, generation.key, code)

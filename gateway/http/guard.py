@@ -73,7 +73,7 @@ class Guard:
                 exchange.reserve(int(headers.get("content-length", 0)))
                 await self.app(scope, exchange.receive, exchange.send)
         except ServiceError as error:
-            if scope["method"] == "POST" and not scope["path"].endswith("/cancel"):
+            if asks_for_outputs(scope):
                 self.service.record_refusal(error, caller)
             raise
 
@@ -91,6 +91,11 @@ class Guard:
                 "a server with no token answers only as localhost or by its address, "
                 f"not as '{host:.60}'. Give it a token, or pass --allow-unauthenticated"
             )
+
+
+def asks_for_outputs(scope: Scope) -> bool:
+    """Whether a call is a request or submits a job, unlike one that reads or cancels."""
+    return scope["method"] == "POST" and not scope["path"].endswith("/cancel")
 
 
 def _normalized(scope: Scope) -> Scope:

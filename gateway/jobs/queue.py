@@ -19,6 +19,7 @@ from ...protos.wire import CHUNK, Verifier, WireError
 from ..keys import Caller
 from ..request_checks import priority_of
 from ..service import Service
+from .origin import record_origin
 from .runner import JobRunner
 from .store import PAGE_BYTES, Identity, JobStore, Listing
 
@@ -240,6 +241,7 @@ class Jobs:
         self._runner.storage.check(identity.owner, len(data), used)
         job.id = f"job_{secrets.token_hex(12)}"
         job.created_at = time.time()
+        record_origin(job)
         try:
             await self._runner.on_disk(self._store.add, job, identity, data)
         except DiskFull as error:

@@ -24,6 +24,7 @@ from ..service import Service
 from ..shares import Limit
 from .disk import DISK_IS_FULL
 from .live import LiveJob
+from .origin import run_with_origin
 from .store import JobStore
 
 log = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ class JobRunner:
         self.live[job.id] = live
         self._service.quotas.jobs.add(owner)
         self._service.loras.retain(job.lora_versions.values())
-        live.task = asyncio.create_task(self._run(live))
+        live.task = asyncio.create_task(run_with_origin(self._run, live, self._service.tracer))
 
     async def cancel(self, live: LiveJob) -> None:
         cancelled = Job(state="cancelled", error_code="CANCELLED", error="the job was cancelled")

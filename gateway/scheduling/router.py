@@ -31,6 +31,8 @@ from ..loras import StoredLora
 from ..metrics import Metrics
 from ..models import ModelState
 from ..topology import Replica
+from ..tracing.attributes import run_attributes
+from ..tracing.spans import child_span, current_span
 from .adapters import send_adapter
 from .fleet import Fleet
 from .lease import Lease
@@ -73,6 +75,7 @@ class Router:
                     task.snapshot.reject()
                     reason = f"its snapshot was dropped: {error}"
                 log.warning("%s: starting again: %s", task.name, reason)
+                current_span().add_event("starting again", {"quadtone.reason": reason})
             raise GaveUp(f"gave up after losing {MAX_RESTARTS} results between stages: {reason}")
         finally:
             if task.snapshot is not None:
@@ -181,11 +184,13 @@ class Router:
         task = lease.task
         task.timings["queue"] += lease.waited
         not_free_until: Awaitable[None] | None = None
+        task.runs[lease.stage] += 1
         try:
-            if not task.keeps_the_model:
-                await self._switcher.switch(lease)
-                self._scheduler.wake()  # the lease can now be paused
-            result = await work(lease)
+            with child_span(lease.stage, run_attributes(lease)):
+                if not task.keeps_the_model:
+                    await self._switcher.switch(lease)
+                    self._scheduler.wake()  # the lease can now be paused
+                result = await work(lease)
         except Unavailable:
             lease.handle.model = None  # so that it is asked again
             not_free_until = asyncio.sleep(ERROR_COOLDOWN_SECONDS)
@@ -221,7 +226,8 @@ class Router:
                 await self._send_adapter(lora, lease)
 
     async def _send_adapter(self, lora: StoredLora, lease: Lease) -> LoadResponse:
-        return await send_adapter(lease, lora, self._config.lora_cache_mib << 20)
+        with child_span("send LoRA"):
+            return await send_adapter(lease, lora, self._config.lora_cache_mib << 20)
 
     def _on_step(
         self, task: OutputTask, step: StepDone, seconds: float, prediction: HeldResult | None

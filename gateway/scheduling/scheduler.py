@@ -12,6 +12,7 @@ from ...api.errors import ServiceError, Unavailable
 from ...api.options import DENOISE, PRIORITIES
 from ...protos.v1.api_pb2 import Progress
 from ..models import ModelState
+from ..tracing.spans import child_span
 from .admission import Admission
 from .affinity import PoolMatcher
 from .fair_queue import MAX_PASSES, FairQueue
@@ -123,7 +124,8 @@ class Scheduler:
         admitted = self.admission.add(task)
         self.wake()
         try:
-            await admitted.wait()
+            with child_span("queue"):
+                await admitted.wait()
             yield
         finally:
             self.admission.remove(task)
@@ -140,7 +142,8 @@ class Scheduler:
         self.wake()
         try:
             # Shielded, so that the future is still pending for as long as the task is in a queue.
-            return await asyncio.shield(wait.lease)
+            with child_span(f"wait for {stage}"):
+                return await asyncio.shield(wait.lease)
         except asyncio.CancelledError:
             if not wait.lease.done():
                 self._stop_waiting(task)

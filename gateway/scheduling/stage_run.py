@@ -13,6 +13,7 @@ from ...api.request import files_for_stage, has_files
 from ...protos.internal.stage_pb2 import RunRequest, RunResponse, StartRun, StepDone
 from ...protos.link import RunStream
 from ...protos.v1.api_pb2 import Progress
+from ..tracing.spans import current_span
 from .lease import Lease
 from .replica import ReplicaHandle
 
@@ -136,6 +137,8 @@ class StageRun:
                     handle.slowdowns = list(event.ended.slowdowns)
                     if event.ended.HasField("revised_prompt"):
                         self._task.revised_prompt = event.ended.revised_prompt
+                    if event.ended.paused:
+                        current_span().set({"quadtone.paused_after_step": self._task.steps_done})
                     return HeldResult(handle, self._key, stream, is_snapshot=event.ended.paused)
                 self._on_progress(event, stream)
         finally:
@@ -156,6 +159,7 @@ class StageRun:
             if not self._is_resuming:
                 self._task.report(Progress(stage=self._lease.stage))
         elif event.HasField("resumed"):
+            current_span().set({"quadtone.resumed_after_step": event.resumed.step})
             self._report_step(event.resumed)
         else:
             self._report_step(event.step)

@@ -11,6 +11,7 @@ from ...protos.internal.stage_pb2 import Switched, SwitchRequest
 from ...protos.transport import LOAD_FAILED
 from ...protos.v1.api_pb2 import Progress, Worker
 from ..metrics import Metrics
+from ..tracing.spans import child_span
 from .fleet import Fleet
 from .lease import Lease
 from .replica import Source
@@ -44,7 +45,8 @@ class Switcher:
         """
         if lease.handle.model is not lease.task.model.served:
             lease.switch = asyncio.create_task(self._switch(lease))
-            await asyncio.shield(lease.switch)
+            with child_span("switch model"):
+                await asyncio.shield(lease.switch)
 
     async def unload(self, parts: Collection[str], lease: Lease) -> None:
         """Have the replica drop these parts. With none, it only says what it holds."""

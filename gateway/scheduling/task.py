@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -54,6 +54,7 @@ class OutputTask:
     revised_prompt: str | None = None
     is_paused: bool = False
     workers_lost: int = 0
+    runs: Counter[str] = field(default_factory=Counter)  # by stage. A retry or a pause adds one
     previews: list[asyncio.Task[None]] = field(default_factory=list)
     previewed_step: int = 0
     timings: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))

@@ -332,7 +332,7 @@ class Worker(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., replica: _Optional[int] = ..., rank: _Optional[int] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., backends: _Optional[_Mapping[str, int]] = ..., components: _Optional[_Mapping[str, str]] = ..., host: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ..., takes_turns: _Optional[bool] = ..., slowdowns: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("id", "state", "request", "model", "created_at", "ended_at", "expires_at", "progress", "outputs", "error_code", "error", "lora_versions", "model_id", "weights")
+    __slots__ = ("id", "state", "request", "model", "created_at", "ended_at", "expires_at", "progress", "outputs", "error_code", "error", "lora_versions", "model_id", "weights", "traceparent", "tracestate", "caller_request_id")
     class LoraVersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -361,6 +361,9 @@ class Job(_message.Message):
     LORA_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     MODEL_ID_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    TRACESTATE_FIELD_NUMBER: _ClassVar[int]
+    CALLER_REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     id: str
     state: str
     request: GenerateRequest
@@ -375,7 +378,10 @@ class Job(_message.Message):
     lora_versions: _containers.ScalarMap[str, str]
     model_id: str
     weights: _containers.ScalarMap[str, str]
-    def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., request: _Optional[_Union[GenerateRequest, _Mapping]] = ..., model: _Optional[str] = ..., created_at: _Optional[float] = ..., ended_at: _Optional[float] = ..., expires_at: _Optional[float] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., error_code: _Optional[str] = ..., error: _Optional[str] = ..., lora_versions: _Optional[_Mapping[str, str]] = ..., model_id: _Optional[str] = ..., weights: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    traceparent: str
+    tracestate: str
+    caller_request_id: str
+    def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., request: _Optional[_Union[GenerateRequest, _Mapping]] = ..., model: _Optional[str] = ..., created_at: _Optional[float] = ..., ended_at: _Optional[float] = ..., expires_at: _Optional[float] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., error_code: _Optional[str] = ..., error: _Optional[str] = ..., lora_versions: _Optional[_Mapping[str, str]] = ..., model_id: _Optional[str] = ..., weights: _Optional[_Mapping[str, str]] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ..., caller_request_id: _Optional[str] = ...) -> None: ...
 
 class SubmitJobRequest(_message.Message):
     __slots__ = ("request", "idempotency_key")

@@ -1,0 +1,1 @@
+"""OpenTelemetry traces. The gateway drives every stage, so it makes all of a request's spans."""
