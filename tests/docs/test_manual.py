@@ -2,6 +2,7 @@
 
 import re
 import runpy
+from collections import Counter
 
 import pytest
 from test_imports import MAY_IMPORT
@@ -38,6 +39,15 @@ def test_links_and_anchors_resolve(page):
 
 def test_the_readme_leads_to_every_page():
     assert {page for page in PAGES if page.startswith("docs/")} <= set(links(prose("README.md")))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_no_table_has_a_row_twice(page):
+    repeated = []
+    for table in re.findall(r"(?m)(?:^\|.*\n)+", prose(page)):
+        counts = Counter(table.splitlines())
+        repeated += [row for row, count in counts.items() if count > 1]
+    assert repeated == []
 
 
 def test_the_reference_names_the_whole_interface():
