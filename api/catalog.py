@@ -76,6 +76,17 @@ class ServedModel:
             return self.name
         return ""
 
+    @property
+    def source_names(self) -> list[str]:
+        """What other servers would call a model that has been given no name.
+
+        These are the id or the path that it was loaded by, and the repository that it is a copy of.
+        They are not listed as aliases, since a path is not for callers to learn.
+        """
+        if self.is_listed:
+            return []
+        return [name for name in (self.options.model, self.info.origin) if name]
+
     def spec(self, stage: str) -> StageSpec:
         info = self.info
         part = self.parts[stage]

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from ..protos.v1.api_pb2 import GenerateRequest
 from .errors import InvalidRequest
+from .file_kinds import is_video
 from .model_info import ClipInput, ModelInfo
 from .options import OPTIONS, Kind
 from .picture_sizes import check_mask_fits, picture_size, settle_pictures, take_shape
@@ -43,7 +44,7 @@ def settle_clips(
 ) -> None:
     """Check the `files` of `asked`, and set the size and frames of `resolved` that follow."""
     from .sounds import check_sound
-    from .videos import is_video, measure_video
+    from .videos import measure_video
 
     takes = model.clips
     assert takes is not None

@@ -186,6 +186,8 @@ class ModelInfo:
     hints: Mapping[str, str] = field(default_factory=dict)  # by field: what to add when refusing it
     # The fields that the model's options rule out, each with the reason.
     refused: Mapping[str, str] = field(default_factory=dict)
+    # The id of the repository that the pipeline came from, if that is known.
+    origin: str | None = field(default=None, compare=False, repr=False)
     # The commits and files that this was read from, so that a replacement worker loads the same.
     pins: dict[str, dict[str, Any]] = field(default_factory=dict, compare=False, repr=False)
     # What its stages need of a GPU. From this, each worker takes the measures for its own card.

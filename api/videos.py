@@ -14,6 +14,7 @@ from PIL import Image
 
 from .clips import check_length, choose_stream, damaged, open_clip, packets_of
 from .errors import InvalidRequest
+from .file_kinds import is_video
 from .hdr import hdr_to_srgb
 from .nclx import HDR_TRANSFERS, SRGB_PRIMARIES, SRGB_TRANSFERS, TO_LINEAR_SRGB, primaries_to_srgb
 from .pictures import MAX_ASPECT
@@ -34,10 +35,6 @@ DECODER_OPTIONS = {
     "max_pixels": str(2 * MAX_PIXELS),  # a decoder counts its own padding
     "err_detect": "crccheck+explode",  # it would otherwise paint over damage
 }
-MATROSKA_SIGNATURE = b"\x1a\x45\xdf\xa3"
-FIRST_MOV_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip")
-# HEIC and AVIF pictures are stored in MP4's boxes too.
-PICTURE_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1", b"avif", b"avis")
 # By how much a file's packets may end before its header says, without having been cut short.
 LENGTH_TOLERANCE_SECONDS = 0.5
 # By the signs of the display matrix's first two rows and columns.
@@ -118,13 +115,6 @@ class Video:
         if self.turn is not None:
             picture = picture.transpose(self.turn)
         return picture
-
-
-def is_video(data: bytes) -> bool:
-    """Whether a file begins as a video does, and not as a picture."""
-    if data.startswith(MATROSKA_SIGNATURE):
-        return True
-    return data[4:8] in FIRST_MOV_BOXES and data[8:12] not in PICTURE_BRANDS
 
 
 def open_video(name: str, data: bytes) -> Video:

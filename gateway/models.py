@@ -169,6 +169,7 @@ class Models:
     def _index(self) -> None:
         self._by_name: dict[str, ModelState] = {}
         for model in self.named:
+            self._by_name |= dict.fromkeys(model.served.source_names, model)
             self._by_name |= dict.fromkeys(model.served.aliases, model)
         self._by_name |= {model.name: model for model in self.named}
 

@@ -83,7 +83,9 @@ def from_validation_errors(problems: Sequence[ErrorDetails]) -> errors.InvalidRe
     location = [str(part) for part in problem["loc"]]
     names = (part for part in location if part not in ("query", "path", "header"))
     name = next(names, "the body")
-    if problem["type"] == "extra_forbidden":
+    if problem["type"] == "extra_forbidden" and location[-1] != name:
+        message = f"{name} has no member {location[-1]:.60}"
+    elif problem["type"] == "extra_forbidden":
         message = f"{name:.60} is not a field of this API; /openapi.json lists them"
     elif problem["type"] == "missing":
         message = f"{' '.join(location)} is missing"

@@ -22,6 +22,7 @@ from ...protos.wire import CHUNK
 from ..generation import Generation
 from ..keys import Caller
 from ..service import Service
+from .file_reply import file_reply
 from .reply import EVENT_STREAM, Reply, ResponseWriter, as_base64
 from .translate import OPENAPI_BODY, ParsedRequest, read_request
 
@@ -75,6 +76,8 @@ def image_routes(service: Service) -> APIRouter:
 
 def _reply(service: Service, parsed: ParsedRequest, caller: Caller, event_prefix: str) -> Reply:
     _ask_for_still_picture(parsed.request, parsed.model.info)
+    if parsed.response_format == "file":
+        return file_reply(service, parsed, caller, f"image/{parsed.request.format}")
     responder = _Responder(service, parsed, caller)
     if parsed.stream:
         return Reply(partial(responder.write_events, event_prefix))
@@ -111,12 +114,13 @@ class _Responder:
                 # There may be 256 pictures, so each is written into the open `data` list in turn.
                 envelope = {"created": int(time.time()), **self._describe(generation), "data": []}
                 body.write(json.dumps(envelope).removesuffix("]}").encode())
+                as_url = self.parsed.response_format == "url"
                 async for event in generation:
                     if not isinstance(event, Finished):
                         continue
                     if event.output.index > 0:
                         body.write(b",")
-                    body.write(json.dumps(_image(event, self.parsed.as_url)).encode())
+                    body.write(json.dumps(_image(event, as_url)).encode())
                 body.write(b"]}")
 
                 size = body.tell()
@@ -163,7 +167,7 @@ class _Responder:
         """The fields that every event has."""
         return {
             "created_at": int(time.time()),
-            "background": "auto",
+            "background": generation.request.background or "auto",
             "quality": "auto",
             **self._describe(generation),
             "index": index,

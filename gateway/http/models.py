@@ -13,12 +13,7 @@ from .errors import ModelNotFound
 
 
 def find_model(service: Service, http: Request, name: str) -> ModelState:
-    """Return the model that a caller means by a name, or raise OpenAI's error.
-
-    Nobody has named the one model of a config without `models:`, so any name stands for it.
-    """
-    if not service.models.named[0].served.is_listed:
-        name = ""
+    """Return the model that a caller means by a name, or raise OpenAI's error."""
     try:
         return service.models.find(name, http.state.caller)
     except NotFound as error:

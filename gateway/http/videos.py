@@ -1,4 +1,4 @@
-"""OpenAI's videos API. A video is a job that makes an MP4."""
+"""OpenAI's videos API. A video is a job that makes an MP4, unless its caller waits for it."""
 
 from typing import Literal
 
@@ -7,18 +7,22 @@ from pydantic import BaseModel
 from starlette.responses import FileResponse
 
 from ...api.errors import InvalidRequest, NotFound
+from ...api.model_info import ModelInfo
 from ...api.options import DECODE
 from ...api.seeds import seed_from_field
-from ...protos.v1.api_pb2 import Job
+from ...protos.v1.api_pb2 import GenerateRequest, Job
 from ..jobs.queue import DEFAULT_PAGE_SIZE, Jobs
 from ..jobs.store import Listing
 from ..service import Service
+from .file_reply import file_reply
 from .jobs import IdempotencyKey, output_file
+from .reply import Reply
 from .translate import OPENAPI_BODY, read_request
 
 # The states of a job for which OpenAI has another word. A paused job is still "running".
 OPENAI_STATUSES = {"running": "in_progress", "cancelled": "failed"}
 POLL_AFTER_MS = 500
+MP4 = "video/mp4"
 
 
 class VideoError(BaseModel):
@@ -76,17 +80,21 @@ def video_routes(service: Service, jobs: Jobs) -> APIRouter:
     @routes.post("", openapi_extra=OPENAPI_BODY)
     async def create_video(http: Request, idempotency_key: IdempotencyKey = "") -> Video:
         parsed = await read_request(http, service)
-        model = parsed.model.info
-        if "mp4" not in model.formats:
-            raise InvalidRequest(
-                f"this {model.family} model makes no video; post to /v1/images/generations"
-            )
-        request = parsed.request
-        if request.format not in ("", "mp4"):
-            raise InvalidRequest("format must be mp4 here; /v1/jobs takes the others")
-        request.format = "mp4"
-        job = await jobs.submit(request, http.state.caller, idempotency_key)
-        return _as_video(job, model.frame_rate)
+        _ask_for_video(parsed.request, parsed.model.info)
+        job = await jobs.submit(parsed.request, http.state.caller, idempotency_key)
+        return _as_video(job, parsed.model.info.frame_rate)
+
+    @routes.post(
+        "/sync",
+        openapi_extra=OPENAPI_BODY,
+        response_class=Response,
+        responses={200: {"content": {MP4: {}}}},
+    )
+    async def create_video_and_wait(http: Request) -> Reply:
+        """Make one video, and answer with its file. It is not stored."""
+        parsed = await read_request(http, service)
+        _ask_for_video(parsed.request, parsed.model.info)
+        return file_reply(service, parsed, http.state.caller, MP4)
 
     @routes.get("")
     async def list_videos(
@@ -123,6 +131,17 @@ def video_routes(service: Service, jobs: Jobs) -> APIRouter:
         return Deleted(id=id)
 
     return routes
+
+
+def _ask_for_video(request: GenerateRequest, model: ModelInfo) -> None:
+    """Set the request's format to MP4."""
+    if "mp4" not in model.formats:
+        raise InvalidRequest(
+            f"this {model.family} model makes no video; post to /v1/images/generations"
+        )
+    if request.format not in ("", "mp4"):
+        raise InvalidRequest("format must be mp4 here; /v1/jobs takes the others")
+    request.format = "mp4"
 
 
 def _as_video(job: Job, frame_rate: int | None) -> Video:

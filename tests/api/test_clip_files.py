@@ -14,8 +14,9 @@ from PIL import Image
 
 from quadtone.api import clips, videos
 from quadtone.api.errors import InvalidRequest
+from quadtone.api.file_kinds import is_video
 from quadtone.api.sounds import check_sound, read_sound, read_soundtrack
-from quadtone.api.videos import is_video, open_video
+from quadtone.api.videos import open_video
 from support.clips import frames_of, sound, video, video_file
 
 pytestmark = [

@@ -78,7 +78,7 @@ def test_openais_client_gets_grpcs_pictures(server):
     )
     assert (
         [model.id for model in server.openai.models.list()]
-        == [server.openai.models.retrieve("a/b").id]
+        == [server.openai.models.retrieve("gpt-image-1").id]
         == ["fake"]
     )
 
