@@ -24,6 +24,10 @@ atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
 os.environ["LOCAL_KERNELS"] = (
     f"kernels-community/quantization-bitsandbytes={Path(__file__).parent}/absent"
 )
+# The servers that tests start would otherwise send their spans to the user's own collector.
+for name in list(os.environ):
+    if name.startswith("OTEL_"):
+        del os.environ[name]
 # A shell's background job starts with Ctrl-C ignored, and the commands that tests interrupt would
 # inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -124,6 +128,15 @@ def cluster():
 
     with private_ray(cpus=4):
         yield
+
+
+@pytest.fixture
+def collector():
+    """An OTLP receiver, to which no variable points yet."""
+    from support.collector import http_collector
+
+    with http_collector() as collector:
+        yield collector
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ...api.seeds import seed_from_field
 from ...protos.v1.api_pb2 import GenerateRequest
 from ..scheduling.lease import Lease
 from .spans import Attributes, AttributeValue
@@ -17,7 +18,7 @@ def request_attributes(
         "quadtone.count": request.count,
         "quadtone.size": f"{request.width}x{request.height}",
         "quadtone.steps": request.steps,
-        "quadtone.seed": str(request.seed),  # OTLP's integers end at 2⁶³
+        "quadtone.seed": str(seed_from_field(request.seed)),  # OTLP's integers end at 2⁶³
     }
     if request.frames:
         attributes["quadtone.frames"] = request.frames

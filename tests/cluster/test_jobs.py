@@ -15,6 +15,7 @@ import yaml
 from quadtone.client import Client, RequestError
 from quadtone.protos.transport import free_port
 from support.chart import Release, container, plain_environment
+from support.collector import OUTPUT_PARTS
 from support.commands import alive
 from support.jobs import PATIENCE, http_status, ray_cluster
 from support.serving import until
@@ -148,10 +149,14 @@ def test_an_installed_batch_and_a_shipped_server_share_a_cluster_and_leave_nothi
         assert http_status(ready_port, "/ready") is None
 
 
-def test_the_charts_cpu_demo_runs_on_nodes_shaped_like_its_pods():
+def test_the_charts_cpu_demo_runs_on_nodes_shaped_like_its_pods(collector):
     patient = {"heartbeat_timeout": 60, "drain_timeout": 300}  # test machines are busy
+    tracing = [
+        {"name": "OTEL_EXPORTER_OTLP_ENDPOINT", "value": collector.url},
+        {"name": "OTEL_EXPORTER_OTLP_HEADERS", "value": "api-key=made-up-secret"},
+    ]
     release, port, ready_port = (
-        Release("cpu-demo", config={"model": MODEL} | patient),
+        Release("cpu-demo", config={"model": MODEL} | patient, env=tracing),
         free_port(),
         free_port(),
     )
@@ -200,8 +205,18 @@ def test_the_charts_cpu_demo_runs_on_nodes_shaped_like_its_pods():
             pytest.raises(RequestError, match="token"),
         ):
             stranger.info()
+        for page in ("/api/v0/actors?detail=1", "/api/v0/runtime_envs?detail=1", "/api/jobs/"):
+            assert "made-up-secret" not in json.dumps(cluster.get(page))
 
         # An upgrade or an uninstall signals every pod at once.
         assert finishes_despite(client, lambda: (worker.terminate(), head.terminate()), length=30)
         assert head.wait(PATIENCE) == 0, cluster.log("head")
         until(lambda: worker.poll() is not None, PATIENCE)
+
+        [request] = collector.named("request")
+        [output] = collector.children(request)
+        assert [span.name for span in collector.children(output)] == OUTPUT_PARTS
+        assert {span.trace_id for span in collector.spans} == {request.trace_id}
+        assert collector.headers["api-key"] == "made-up-secret"
+        for log in (cluster.folder / "head.log", *cluster.folder.glob("session_latest/logs/*.*")):
+            assert b"made-up-secret" not in log.read_bytes(), log

@@ -90,7 +90,12 @@ def test_a_request_that_keeps_killing_workers_fails_alone(client):
         assert len({other.result().data for other in others}) == 1
 
 
-def test_a_step_that_never_ends_fails_the_request_and_health_until_it_is_replaced(cluster):
+def test_a_step_that_never_ends_fails_the_request_and_health_until_it_is_replaced(
+    cluster, collector, monkeypatch
+):
+    # Ray is running already, so its processes lack this variable, as on a joined cluster.
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "3600000")  # only the exit sends spans
     status = health_pb2.HealthCheckResponse
     with (
         deploy(fake_delay=0, stall_timeout=8, max_tries=2) as deployment,
@@ -105,6 +110,13 @@ def test_a_step_that_never_ends_fails_the_request_and_health_until_it_is_replace
         assert "no progress for 8 s" in failure(client.generate, "hang encode")[1]
         assert [next(changes), next(changes)] == [status.NOT_SERVING, status.SERVING]
         assert client.generate("a").data
+
+    failed, served = collector.named("request")
+    [output] = collector.children(failed)
+    tries = [span for span in collector.children(output) if span.name == "encode"]
+    assert {span.attributes["error.type"] for span in tries} == {"UNAVAILABLE"}
+    assert len(tries) >= 2
+    assert (failed.attributes["error.type"], served.error) == ("ABORTED", None)
 
 
 def test_no_request_is_lost_or_changed_when_actors_are_killed_or_frozen(cluster, tmp_path):

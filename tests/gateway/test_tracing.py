@@ -14,7 +14,6 @@ from support.collector import (
     TRACE_ID,
     TRACEPARENT,
     grpc_collector,
-    http_collector,
 )
 from support.fake_stage import FakeStage
 from support.http import serving_http
@@ -26,10 +25,9 @@ IMAGES = "/v1/images/generations"
 
 
 @pytest.fixture
-def collector(monkeypatch):
-    with http_collector() as collector:
-        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
-        yield collector
+def collector(collector, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
+    return collector
 
 
 def names(spans):
@@ -38,7 +36,7 @@ def names(spans):
 
 def test_an_http_request_is_one_trace_under_its_callers_span(collector):
     headers = {"traceparent": TRACEPARENT, "tracestate": "vendor=a", "x-request-id": "order-7"}
-    body = {"prompt": "a private thought", "n": 2, "seed": 5, "use_lora": ["ink:0.5"]}
+    body = {"prompt": "a private thought", "n": 2, "seed": 2**63, "use_lora": ["ink:0.5"]}
     with serving_http() as server:
         response = server.http.post(IMAGES, json=body, headers=headers)
         server.http.get("/v1/models", headers=headers)
@@ -60,7 +58,7 @@ def test_an_http_request_is_one_trace_under_its_callers_span(collector):
         "quadtone.count": 2,
         "quadtone.size": "32x32",
         "quadtone.steps": 4,
-        "quadtone.seed": "5",
+        "quadtone.seed": str(2**63),
         "quadtone.loras": ["ink:0.5"],
     }
     outputs = collector.children(request)
