@@ -1,6 +1,9 @@
 """Tone mapping of HDR video (HLG or PQ) to 8-bit sRGB, by ITU-R BT.2100 and BT.2408.
 
 PyAV has no zscale filter. Its swscale either clips highlights or shows reference white as mid-grey.
+
+Light is unchanged up to 88 cd/m², which is sRGB level 176. Brighter light is rolled off, so that
+reference white becomes level 229 and 1,000 cd/m² becomes 255. Every frame has the same curve.
 """
 
 import numpy as np

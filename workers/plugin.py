@@ -1,4 +1,4 @@
-"""The names that a plug-in may import. docs/add-a-family.md says how to use them."""
+"""The names that a plug-in may import. docs/plugins.md says how to use them."""
 
 from ..api.errors import InvalidRequest
 from ..api.model_info import ImageInput, ModelInfo

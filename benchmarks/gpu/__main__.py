@@ -5,6 +5,17 @@
 Each part ends within 8 minutes. Each section runs in a process of its own, and appends its rows to
 the output as JSON lines.
 The exit status is 1 if a section was wrong, crashed, ran out of time or was skipped.
+
+The rows have these fields:
+
+- `step_seconds`: the denoise stage's time over its steps. `speedup` is BF16's time over that.
+- `busy_seconds`, `launches`, `kernels`: one step in torch's profiler, as the sum of its kernels'
+  times, their number, and the 40 that take longest.
+- `host_seconds`: a step of FLUX.1 at 128×128, where the GPU waits for Python.
+- `peak_bytes`, `weight_bytes`: the most that torch allocated, and the weights alone.
+- `error`: the picture's distance from BF16's. With random weights it only tells a model from noise.
+- `target`: the speedup that quantized attention aims for on an H100 at 32k tokens.
+- `exact_share`: the share of blocks that sparse attention computes exactly.
 """
 
 import argparse

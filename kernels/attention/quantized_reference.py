@@ -2,6 +2,9 @@
 
 INT8 attention is SageAttention's method (arXiv 2410.02367): centred keys, integer scores, and
 probabilities and values in a floating-point format.
+
+Both methods centre keys and values, so that an offset costs no precision. They scale each tile of
+keys alone, so that a long flat tail survives one strong key.
 """
 
 import math

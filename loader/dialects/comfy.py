@@ -2,6 +2,10 @@
 
 The old form has one `scaled_fp8` marker for a whole model. The new form gives each layer a format,
 in the header or in a `comfy_quant` tensor.
+
+FP8 has scalar scales, and an input scale of 1 where the file has none. NVFP4 has ModelOpt's names,
+the even input in the high nibble, and swizzled scales. With no input scale it runs as W4A8.
+A `pre_quant_scale` multiplies the input.
 """
 
 import re

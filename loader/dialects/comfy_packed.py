@@ -1,4 +1,10 @@
-"""ComfyUI's rotated weights of 4 and 6 bits, which it expands for its INT8 kernels."""
+"""ComfyUI's rotated weights of 4 and 6 bits, which it expands for its INT8 kernels.
+
+- `asym_w4a8_int8` has 4-bit codes, `weight_s_rel` for each group, `weight_s_channel`, and usually
+  `weight_codebook`.
+- `w6a8_int8` is the same with 6-bit codes and no codebook.
+- `convrot_w4a4` has signed 4-bit codes, and a scale for each output.
+"""
 
 import torch
 from torch import Tensor

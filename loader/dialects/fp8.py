@@ -1,4 +1,9 @@
-"""`quant_method: fp8`: e4m3 weights, times scales for the tensor, each row or each block."""
+"""`quant_method: fp8`: e4m3 weights, times scales for the tensor, each row or each block.
+
+`weight_scale` is for the tensor or each row. `weight_scale_inv` is for each block of
+`weight_block_size`, in floats or ue8m0, and edge blocks may be short. Both multiply. Static
+activations have an `input_scale`.
+"""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,9 @@
-"""NVIDIA ModelOpt's exports: FP8, INT8, and NVFP4 with or without a low-rank branch."""
+"""NVIDIA ModelOpt's exports: FP8, INT8, and NVFP4 with or without a low-rank branch.
+
+NVFP4 has `weight` (N, K/2), `weight_scale` (N, K/16), `weight_scale_2` and `input_scale`.
+`NVFP4_SVD` adds `pre_quant_scale`, which multiplies the input, and `svdquant_lora_a` and
+`svdquant_lora_b`, which see the input smoothed. INT8 is `W8A8_SQ_PER_CHANNEL` or `W8A16`.
+"""
 
 from dataclasses import replace
 

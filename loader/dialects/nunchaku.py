@@ -1,6 +1,9 @@
 """Nunchaku's single files, and its older folders of two files.
 
 They hold tile-packed SVDQuant layers, and AWQ modulation layers.
+
+A packed layer has the tensors of `svdquant.py`, but all are in the kernel's tile order, biases
+included, and padded to 128. An AWQ layer has `qweight` in int32, `wscales` and `wzeros`.
 """
 
 import torch

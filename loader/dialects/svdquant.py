@@ -1,6 +1,13 @@
 """Reads and writes `quant_method: svdquant`.
 
 It is row-major NVFP4 or INT4, with smoothing and a low-rank branch.
+
+For a layer of N outputs, K inputs and rank R:
+
+- `qweight` is (N, K/2), with the even input in the low nibble.
+- NVFP4 has `wscales` (K/16, N) in e4m3, `wcscales` and `wtscale`.
+- INT4 has `wscales` (K/64, N) in bfloat16.
+- `smooth_factor` divides the input. `proj_down` (K, R) and `proj_up` (N, R) see it unsmoothed.
 """
 
 from collections.abc import Iterable

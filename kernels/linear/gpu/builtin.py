@@ -1,6 +1,9 @@
 """The two back ends that need only torch and Triton.
 
 They differ in whose kernel computes the large product.
+
+For W4A8 in FP8, the low-rank branch is folded into the expanded weight. In INT8 it is not, because
+its outliers would flatten the rest of each row.
 """
 
 from abc import abstractmethod

@@ -1,4 +1,8 @@
-"""Products of 8-bit and 4-bit codes, with their epilogue: scales, low-rank branch and bias."""
+"""Products of 8-bit and 4-bit codes, with their epilogue: scales, low-rank branch and bias.
+
+Hopper and Ada sum FP8 products in about 14 bits, so the sum moves into float32 at least every
+128 terms.
+"""
 
 import torch
 import triton
