@@ -71,7 +71,7 @@ def test_the_reference_names_the_whole_interface():
 
 
 def test_the_guide_lists_what_a_plugin_may_import():
-    section = prose("docs/add-a-family.md").partition("## What a plug-in may import")[2]
+    section = prose("docs/plugins.md").partition("## What a plug-in may import")[2]
     cells = re.findall(r"(?m)^\| (`[^|]*)\|", section.partition("\n## ")[0])
     assert set(re.findall(r"\w+", " ".join(cells))) == set(quadtone.workers.plugin.__all__)
 

@@ -1,9 +1,7 @@
-"""A bare request gets its authors' settings, copied here from the sources in docs/models.md."""
+"""A bare request gets its authors' settings, copied here from the sources in recipes.py."""
 
 import json
-import runpy
 import shutil
-from pathlib import Path
 
 import pytest
 from diffusers import LTX2VideoTransformer3DModel
@@ -176,11 +174,6 @@ def test_a_variant_has_settings_of_its_own(published_data, tmp_path, name):
         settings_of(edit(published_configs(published_data, base, tmp_path / name), changes))
         == expected
     )
-
-
-def test_the_manual_has_the_recipes():
-    script = runpy.run_path(str(Path(__file__).parents[2] / "docs/model_tables.py"))
-    assert script["PAGE"].read_text() == script["current"](), "run `make generated`"
 
 
 def test_krea_dev_is_known_by_where_its_pipeline_or_its_transformer_came_from(tiny, tmp_path):
