@@ -25,6 +25,7 @@ class StageSpec:
     pins: dict[str, dict[str, Any]] = field(default_factory=dict)
     memory: MemoryNeeds | None = None
     family: str | None = None  # that the model was checked with, which may be a plug-in's
+    weights: dict[str, str] = field(default_factory=dict)  # as in ServedModel
 
     def to_json(self) -> bytes:
         return _STAGE_SPEC.dump_json(self)
@@ -90,7 +91,8 @@ class ServedModel:
     def spec(self, stage: str) -> StageSpec:
         info = self.info
         part = self.parts[stage]
-        return StageSpec(self.id, part, self.options, info.pins, info.memory, info.family)
+        weights = dict(self.weights)
+        return StageSpec(self.id, part, self.options, info.pins, info.memory, info.family, weights)
 
 
 @dataclass(frozen=True)

@@ -135,6 +135,13 @@ class Config(ModelSettings):
     tls_key: Annotated[
         File | None, ServerFlag("The certificate's private key, in PEM.", "FILE")
     ] = None
+    sign_cert: Annotated[
+        File | None,
+        Flag("Give every output C2PA content credentials, with this chain in PEM.", "FILE"),
+    ] = None
+    sign_key: Annotated[
+        File | None, Flag("The signing certificate's private key, in PEM.", "FILE")
+    ] = None
     tls_ca: Annotated[
         File | None, Field(description="For client commands, a certificate to trust.")
     ] = None
@@ -212,6 +219,8 @@ class Config(ModelSettings):
             )
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("--tls-cert and --tls-key must be given together")
+        if (self.sign_cert is None) != (self.sign_key is None):
+            raise ValueError("--sign-cert and --sign-key must be given together")
         if self.port == self.metrics_port:
             raise ValueError("--port and --metrics-port must differ")
         if self.http_port and self.http_port in (self.port, self.metrics_port):

@@ -101,6 +101,12 @@ class StageFailed(ServiceError):
     code = "INTERNAL"
 
 
+class CannotSign(ServiceError):
+    """An output could not be given its content credentials, and so is withheld."""
+
+    code = "INTERNAL"
+
+
 class Damaged(ServiceError):
     """A file that the server stored is missing, or is not what it wrote."""
 

@@ -42,9 +42,13 @@ class LoraOption(NamedTuple):
         return cls(None, text, float(weight or 1), expert)
 
     @property
+    def file_name(self) -> str:
+        return os.path.basename(self.source.rstrip("/"))
+
+    @property
     def label(self) -> str:
         """The file's name and how it is applied, without this machine's paths."""
-        return str(self._replace(name=None, source=os.path.basename(self.source.rstrip("/"))))
+        return str(self._replace(name=None, source=self.file_name))
 
     def __str__(self) -> str:
         text = self.source

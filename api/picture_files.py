@@ -3,6 +3,7 @@
 Clients use this too, so it needs only Pillow.
 """
 
+import hashlib
 import io
 import json
 from collections.abc import Mapping
@@ -69,11 +70,14 @@ def _fit_jpeg(notes: str) -> tuple[str, bytes]:
     """Divide the notes between a JPEG's EXIF description and its comment.
 
     EXIF is ASCII, where a Chinese letter takes six bytes. If that is too long, the prompts go only
-    in the comment, which is UTF-8.
+    in the comment, which is UTF-8. Hundreds of LoRAs fit in neither, and get one digest in all.
     """
     if len(notes) <= JPEG_SEGMENT:
         return notes, b""
     values = json.loads(notes)
+    if len(json.dumps(without_prompts(values))) > JPEG_SEGMENT:
+        loras = json.dumps(values.pop("loras", []))
+        values["loras_sha256"] = hashlib.sha256(loras.encode()).hexdigest()
     comment = json.dumps(values, ensure_ascii=False).encode()
     if len(comment) > JPEG_SEGMENT:
         comment = b""

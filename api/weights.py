@@ -36,6 +36,15 @@ def weights_used_by(
     return used
 
 
+def component_weights(weights: Mapping[str, str]) -> dict[str, str]:
+    """A model's weights, without those of `--lora`."""
+    return {
+        name: digest
+        for name, digest in weights.items()
+        if name != FIXED_LORAS and not name.startswith(_NAMED_LORA)
+    }
+
+
 def changed_weights(needed: Mapping[str, str], present: Mapping[str, str]) -> list[str]:
     """The names of the needed weights that a model lacks, or has others of."""
     return sorted(name for name, digest in needed.items() if present.get(name) != digest)

@@ -52,7 +52,7 @@ def batch(
     """
     from ..api.files import refuse_url
     from ..client.batch.gallery import write_gallery
-    from ..client.batch.identity import own_model
+    from ..client.batch.identity import own_model, with_signing
     from ..client.batch.manifest import NAME, open_manifest
     from ..client.batch.migration import begun_unenhanced, kept_defaults, migrate, migrate_own
     from ..client.batch.models import RowModel, models_on_server
@@ -90,7 +90,11 @@ def batch(
         else:
             config, entries = _own_models(source, rows, defaults, prompts_file)
             options = {name: entry.model_options() for name, entry in config.entries().items()}
-            models = {cell: RowModel(own_model(options[name])) for cell, name in entries.items()}
+            signs = config.sign_cert is not None
+            models = {
+                cell: RowModel(with_signing(own_model(options[name]), signs))
+                for cell, name in entries.items()
+            }
             manifest = stack.enter_context(open_manifest(out))
             migrate_own(manifest, config.model_options())
         tasks = pending_tasks(rows, defaults, models, manifest, names)

@@ -151,11 +151,12 @@ class ModelSource:
     def start(self, config: "Config", checks: Mapping[str, "CheckRequests"]) -> Iterator[Endpoint]:
         """Start a server for the command alone. `checks` are by the name of the config's entry."""
         from ..gateway.credentials import Credentials
+        from ..gateway.signing import read_signer
         from ..gateway.tracing.startup import check_tracing
 
         check_tracing()
         config = config.model_copy(update=PRIVATE_SERVER)
-        credentials = Credentials(secrets.token_hex(32))
+        credentials = Credentials(secrets.token_hex(32), signer=read_signer(config))
         start = serve_in_process if self.in_process else _deploy
         # Ray relays its workers' output, and standard output is for results.
         with redirect_stdout(sys.stderr), start(config, credentials, checks) as address:

@@ -10,7 +10,7 @@ import typer
 
 from .connect import ModelSource
 from .display import Slowdowns, progress_bars, say, workers_json
-from .flags import InProcess, Json, ModelFlags, ModelOrName, RequestFlags, ServerFlags
+from .flags import InProcess, Json, ModelFlags, ModelOrName, RequestFlags, ServerFlags, flag
 
 if TYPE_CHECKING:
     from ..api.model_info import ModelInfo
@@ -19,10 +19,12 @@ if TYPE_CHECKING:
 
 
 def generate(
-    prompt: Annotated[str, typer.Argument(help="What to draw.")],
     request_flags: RequestFlags,
     model_flags: ModelFlags,
     server_flags: ServerFlags,
+    prompt: Annotated[
+        str | None, typer.Argument(help="What to draw. --like may give it.", show_default=False)
+    ] = None,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -31,6 +33,10 @@ def generate(
             metavar="FILE",
             help=".png, .jpg, .webp, .mp4 or .safetensors. Default: out.*",
         ),
+    ] = None,
+    like_file: Annotated[
+        Path | None,
+        flag("Take an earlier output's settings, and say what then differs.", "FILE", "--like"),
     ] = None,
     model: ModelOrName = None,
     in_process: InProcess = False,
@@ -46,6 +52,16 @@ def generate(
 
     source = ModelSource(model, model_flags, server_flags, in_process)
     options = request_flags.options_for_own_files() | source.request_options
+    like = None
+    if like_file:
+        from .like import Like
+
+        like = Like.read(like_file)
+        prompt, options = like.request(prompt, request_flags.options() | source.request_options)
+        like.configure(source, options)
+        output = output or like.default_output()
+    if prompt is None:
+        raise ValueError("the prompt is missing; give one, or give --like FILE")
     if output:
         refuse_url(output)
         options["format"] = format_for(output)
@@ -59,7 +75,10 @@ def generate(
 
     def check(info: "ModelInfo") -> list["GenerateRequest"]:
         from ..api.request import resolve
+        from ..gateway.signing import check_signable
 
+        if source.config.sign_cert and request.format:
+            check_signable(request.format)
         return [resolve(request, info)]
 
     source.load_enhancer_for([options.get("enhance")])
@@ -73,6 +92,8 @@ def generate(
             on_preview = partial(_save_preview, (output or Path("out")).with_suffix(".preview.jpg"))
             result = client.generate(prompt, on_progress=show, on_preview=on_preview, **options)
         report = save_result(result, output)
+        if like:
+            report["like"] = like.report(result.data)
         slowdowns.show()  # only now has the model been compiled, or not
         workers = workers_json(client.info()) if as_json else []
     if as_json:  # while a model of our own runs, standard output is redirected

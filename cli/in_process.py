@@ -78,11 +78,13 @@ def _loaded_stages(config: "Config", check: "CheckRequests") -> LocalStages:
             from ..workers.local import LocalPipeline
             from ..workers.model import Model
             from ..workers.rpc.residency import Residency
+            from ..workers.weight_digests import weight_digests
         device = pick_device(config.device)
         options = config.model_options()
         opened = Model(options, device.type)
         check_stage_settings(config, {"": opened.family.stages})
         pipeline = LocalPipeline(opened, device, check, lambda share: show(share, ()))
+        opened.weight_digests = weight_digests(opened)
     model = ServedModel.alone(opened.info, options)
     residencies = {}
     for stage, engine in pipeline.stages.items():

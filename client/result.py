@@ -63,8 +63,14 @@ class Output:
             )
         from PIL import Image
 
+        from ..api.output_files import is_signed
         from ..api.picture_files import picture_file
 
+        if is_signed(self.data):
+            raise ValueError(
+                f"cannot write {path} from a signed png result, which would lose its content "
+                f"credentials; generate it with format='{wanted}'"
+            )
         picture = Image.open(io.BytesIO(self.data))
         notes = picture.info.get("quadtone", "")
         if wanted == "safetensors":

@@ -11,11 +11,12 @@ from ..api.errors import Unauthenticated
 from ..protos.transport import WRONG_TOKEN, bears, is_loopback, read_pem, read_token
 from .keys import Caller, Keys, read_keys
 from .shares import default_share
+from .signing import Signer, read_signer
 
 
 @dataclass(frozen=True)
 class Credentials:
-    """A server's token, TLS key and keys file.
+    """A server's token, TLS key, keys file and signing key.
 
     `quadtone serve` reads them once, so a gateway that is replaced needs only the keys file.
     """
@@ -25,6 +26,7 @@ class Credentials:
     tls: tuple[bytes, bytes] | None = field(default=None, repr=False)
     keys_file: Path | None = None
     public: bool = False  # whether other machines can call the server
+    signer: Signer | None = None
 
     @classmethod
     def read(cls, config: Config) -> Self:
@@ -44,7 +46,7 @@ class Credentials:
         tls = None
         if config.tls_key is not None and config.tls_cert is not None:
             tls = _read_tls(config.tls_key, config.tls_cert)
-        return cls(token, tls, keys_file, public)
+        return cls(token, tls, keys_file, public, read_signer(config))
 
     @property
     def required(self) -> bool:

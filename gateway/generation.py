@@ -21,6 +21,7 @@ from .scheduling.scheduler import Scheduler
 from .scheduling.snapshots import SnapshotFile, SnapshotStore
 from .scheduling.task import OutputTask
 from .shares import ShareOf
+from .signing import Signer, is_edit
 from .time_left import TimeLeft
 from .tracing.spans import Attributes, current_span
 
@@ -37,6 +38,7 @@ class SharedParts:
     snapshots: SnapshotStore
     metrics: Metrics
     share_of: ShareOf
+    signer: Signer | None
 
 
 class Generation:
@@ -190,6 +192,9 @@ class Generation:
 
         if not task.is_job:  # a job's snapshot stays until the output is on the disk
             shared.snapshots.delete(task.name)
+        if shared.signer is not None:
+            sign = shared.signer.sign
+            data = await asyncio.to_thread(sign, data, task.request.format, is_edit(self.upload))
         return self._finish(task, index, data, time.monotonic() - started_at)
 
     def _make_task(self, index: int) -> OutputTask:

@@ -49,6 +49,7 @@ class Service:
         credentials = credentials or Credentials()
         keys = credentials.keys
         self.share_of = credentials.share_of
+        self.signer = credentials.signer
         self.draining = False
         self.is_cut_off = False  # from its cluster, so that nothing lost would be replaced
         self.disk_fault = ""  # why jobs cannot be stored, for as long as that lasts
@@ -74,7 +75,13 @@ class Service:
         self._warm_up = WarmUp(config, self.fleet, self.scheduler, self.router)
         self.changes = ModelChanges(self.models, self.loras, self._warm_up, self._wake_scheduler)
         self._shared = SharedParts(
-            self.fleet, self.scheduler, self.router, self.snapshots, self.metrics, self.share_of
+            self.fleet,
+            self.scheduler,
+            self.router,
+            self.snapshots,
+            self.metrics,
+            self.share_of,
+            self.signer,
         )
 
         self.metrics.ready.set_function(lambda: self.ready)
@@ -170,6 +177,8 @@ class Service:
             settings = check()
         settings.ClearField("model")
         check_limits(settings, self._config.limits)
+        if self.signer is not None:
+            self.signer.check(settings.format)
         return settings
 
     def record_refusal(self, error: ServiceError, caller: Caller) -> None:
@@ -232,6 +241,7 @@ class Service:
         info = self.status.describe(self.models.find(model_name, caller), caller)
         info.ready = self.ready
         info.draining = self.draining
+        info.signs_outputs = self.signer is not None
         info.jobs = self.quotas.jobs.used[caller.name]
         if self.disk_fault:
             info.notices.append(self.disk_fault)

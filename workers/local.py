@@ -19,6 +19,7 @@ from .memory import check_fit, free_memory
 from .model import Model
 from .preflight import preflight
 from .stages import Stage, load_stage
+from .weight_digests import weight_digests
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class LocalPipeline:
         device = torch.device(device)
         self.model = options if isinstance(options, Model) else Model(options, device.type)
         self.measures = fit_in_process(self.model, device, check)
+        if isinstance(options, ModelOptions):  # a caller's own Model may have no files
+            self.model.weight_digests = weight_digests(self.model)
 
         names = self.model.family.stages
 

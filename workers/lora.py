@@ -18,6 +18,7 @@ from ..loader.errors import CheckpointError, listing
 from ..loader.files.checkpoint import Checkpoint
 from ..loader.files.stamps import Stamp
 from ..loader.lora.changes import Change
+from ..loader.lora.digests import adapter_digests
 from ..loader.lora.file import open_adapter, read_changes
 from ..loader.lora.layers import AdaptedModel
 from ..loader.lora.load import Adapter, load_adapter
@@ -113,9 +114,20 @@ class Adapters:
     Likewise, the adapter that a second pass needs is attached only where it is used.
     """
 
-    def __init__(self, model: Model, plans: Mapping[str, Plan], device: torch.device) -> None:
-        """`plans` has this stage's components, with their weights."""
+    def __init__(
+        self,
+        model: Model,
+        plans: Mapping[str, Plan],
+        device: torch.device,
+        takes_digests: bool = False,
+    ) -> None:
+        """`plans` has this stage's components, with their weights.
+
+        Only the stage that writes the outputs' metadata takes digests, which reads whole files.
+        """
         self.model = model
+        self._takes_digests = takes_digests
+        self._added_digests: dict[str, list[dict[str, str]]] = {}  # for each file of `added`
         self.plans = plans
         self.device = device
         compiled = model.family.named(Role.DENOISER) if model.options.compiles(device.type) else []
@@ -137,9 +149,11 @@ class Adapters:
         self._is_set_aside = False
         self._attach(self.fixed)
         self._changed_count = sum(len(part.changed()) for part in self.components.values())
+        self._take_fixed_digests(model)
 
     def use_model(self, model: Model, plans: Mapping[str, Plan]) -> None:
         """Serve a model that has the same weights, and the same fixed adapters in this stage."""
+        self._take_fixed_digests(model)
         self.model = model
         self.plans = plans
         for name, component in self.components.items():
@@ -178,6 +192,9 @@ class Adapters:
 
     def add(self, name: str, options: Sequence[LoraOption]) -> AdapterReport:
         files = [self._load(option) for option in options]
+        if self._takes_digests:
+            sources = [self.model.adapter_source(option) for option in options]
+            self._added_digests[name] = [adapter_digests(source) for source in sources]
         self.added[name] = files
         unused = {key: reason for file in files for key, reason in file.unused.items()}
         return AdapterReport(
@@ -188,6 +205,7 @@ class Adapters:
 
     def remove(self, name: str) -> None:
         del self.added[name]
+        self._added_digests.pop(name, None)
         if self._attached is not None and f"{name}:0" in self._attached:
             self._attach(self.fixed)
             # The layers' combined branches would otherwise keep the adapter's memory.
@@ -240,13 +258,25 @@ class Adapters:
             component.select(choice.weights)
         self._selected = choice
 
-    def labels(self, request: GenerateRequest) -> list[list[str | None]]:
-        """For an output's metadata: the name and label of each added file that a request uses."""
-        labels = []
-        for name in lora_weights(request):
-            for file in self.added.get(name, ()):
-                labels.append([file.option.name, file.option.label])
-        return labels
+    def describe(self, request: GenerateRequest) -> list[dict[str, object]]:
+        """For an output's metadata: each file that a request uses, in any stage."""
+        asked = lora_weights(request)
+        described = []
+        for option in self.model.options.adapters:
+            weight = asked.get(option.name, 0.0) if option.name else 1.0
+            if weight:
+                described.append(_describe(option, weight, self.model.adapter_digests(option)))
+        for name, weight in asked.items():
+            if weight and name in self.added:
+                for file, digests in zip(self.added[name], self._added_digests[name], strict=True):
+                    described.append(_describe(file.option, weight, digests))
+        return described
+
+    def _take_fixed_digests(self, model: Model) -> None:
+        """Take them now, because a file may be replaced before a request uses it."""
+        if self._takes_digests:
+            for option in model.options.adapters:
+                model.adapter_digests(option)
 
     def _load_for_second_pass(self) -> AdapterFile | None:
         """The prompt is encoded once for both passes, so only the denoise stage has this file."""
@@ -277,6 +307,20 @@ class Adapters:
         for name, component in self.components.items():
             component.attach({key: file.by_component[name] for key, file in files.items()})
         self._attached = files
+
+
+def _describe(
+    option: LoraOption, asked_weight: float, digests: Mapping[str, str]
+) -> dict[str, object]:
+    described: dict[str, object] = {
+        "name": option.name,
+        "file": option.file_name,
+        "weight": option.weight * asked_weight,
+        **digests,
+    }
+    if option.expert:
+        described["expert"] = option.expert
+    return described
 
 
 def match_adapter(

@@ -18,6 +18,7 @@ from ..loader.errors import CheckpointError
 from ..loader.files.checkpoint import NoWeights
 from ..loader.files.hub import Pins, Source
 from ..loader.files.wrapped import unwrap
+from ..loader.lora.digests import adapter_digests
 from ..loader.planning.options import LoadOptions
 from ..loader.planning.plan import Plan, make_plan
 from ..loader.shard import Ranks
@@ -47,6 +48,9 @@ class Model(PipelineFolder):
         self.components = {**self.family.components(), **self.enhancers.components}
         self.in_float32 = {name for name, component in self.components.items() if component.float32}
         self._check_option_names()
+        # For the outputs' metadata. The command that checks the model takes them.
+        self.weight_digests: dict[str, str] = {}
+        self._adapter_digests: dict[LoraOption, dict[str, str]] = {}
         self.sources: dict[str, Source] = {}
         for name, component in self.components.items():
             if component.has_weights:
@@ -63,6 +67,7 @@ class Model(PipelineFolder):
                 f"{model.name} was checked with the family {spec.family}, and this worker would "
                 f"run it with {model.family.name}. Install the same plug-ins on every node"
             )
+        model.weight_digests = spec.weights
         return model
 
     @cached_property
@@ -84,6 +89,12 @@ class Model(PipelineFolder):
         if option == self.own_adapter:
             return self.root / Path(option.source).name  # this keeps the pipeline's revision
         return Source.parse(option.source, pins=self.pins)
+
+    def adapter_digests(self, option: LoraOption) -> dict[str, str]:
+        """The digests of a `--lora` file, as it was when they were first asked for."""
+        if option not in self._adapter_digests:
+            self._adapter_digests[option] = adapter_digests(self.adapter_source(option))
+        return self._adapter_digests[option]
 
     def pin(self) -> Pins:
         """Note the commits and the local files that this model and its adapters use."""

@@ -64,6 +64,13 @@ def own_model(options: "ModelOptions") -> ModelIdentity:
     return {"name": name, "options": digest(options.chosen())}
 
 
+def with_signing(model: ModelIdentity, signs_outputs: bool) -> ModelIdentity:
+    """Note that a model's outputs are signed, so that a row that was not is made again."""
+    if signs_outputs:
+        return {**model, "signed": True}
+    return model
+
+
 def same_model(first: ModelIdentity, second: ModelIdentity) -> bool:
     """Compare the facts that both have. A served model and a loaded one share only the name."""
     return all(first[fact] == second[fact] for fact in first.keys() & second.keys())

@@ -9,7 +9,7 @@ from grpc import StatusCode
 from ...protos.v1.api_pb2 import InfoResponse
 from ..client import Client
 from ..exchange import RequestError
-from .identity import ModelIdentity, served_model
+from .identity import ModelIdentity, served_model, with_signing
 from .rows import BadLine, Problems, Row
 
 
@@ -31,7 +31,7 @@ def models_on_server(client: Client, rows: Sequence[Row], default: str, path: Pa
     for name, info in ask_about_models(client, rows, default, path).items():
         loras = client.loras(model=name or default)
         versions = {lora.name: lora.version for lora in loras if lora.version}
-        models[name] = RowModel(served_model(info), versions)
+        models[name] = RowModel(with_signing(served_model(info), info.signs_outputs), versions)
     return models
 
 
@@ -55,6 +55,7 @@ def ask_about_models(
         # Every answer lists all models, which would add up on a server with hundreds.
         own_status = [status for status in info.models if status.name == info.model]
         answers[name] = InfoResponse(model=info.model, workers=info.workers, models=own_status)
+        answers[name].signs_outputs = info.signs_outputs
     problems.raise_any()
     return answers
 

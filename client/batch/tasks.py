@@ -64,6 +64,8 @@ def pending_tasks(
 def _is_done(entry: Entry, key: str, name: str | None, model: ModelIdentity) -> bool:
     if entry.key != key or entry.name != name or not entry.model:
         return False
+    if model.get("signed") and not entry.model.get("signed"):
+        return False
     return same_model(entry.model, model)
 
 

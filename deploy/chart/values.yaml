@@ -81,6 +81,7 @@ secrets:
   keys: ""  # key `keys.yaml`: named API keys, beside that token. A change needs no restart
   hubToken: ""  # key `token`, for gated models
   tls: ""  # keys `tls.crt` and `tls.key`. Default: no TLS
+  signing: ""  # keys `tls.crt` and `tls.key`, to sign outputs with. The image needs the `signing` extra
   rayToken: ""  # key `auth_token`. Default: KubeRay generates one
 
 service:

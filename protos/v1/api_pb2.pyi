@@ -174,7 +174,7 @@ class InfoRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("ready", "model", "family", "defaults", "workers", "loras", "queued", "running", "restarts", "notices", "version", "options", "schedulers", "draining", "jobs", "replicas", "paused", "models", "slowdowns")
+    __slots__ = ("ready", "model", "family", "defaults", "workers", "loras", "queued", "running", "restarts", "notices", "version", "options", "schedulers", "draining", "jobs", "replicas", "paused", "models", "slowdowns", "signs_outputs")
     class RestartsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -201,6 +201,7 @@ class InfoResponse(_message.Message):
     PAUSED_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
     SLOWDOWNS_FIELD_NUMBER: _ClassVar[int]
+    SIGNS_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     model: str
     family: str
@@ -220,7 +221,8 @@ class InfoResponse(_message.Message):
     paused: int
     models: _containers.RepeatedCompositeFieldContainer[ModelStatus]
     slowdowns: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, ready: _Optional[bool] = ..., model: _Optional[str] = ..., family: _Optional[str] = ..., defaults: _Optional[_Union[GenerateRequest, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., loras: _Optional[_Iterable[str]] = ..., queued: _Optional[int] = ..., running: _Optional[int] = ..., restarts: _Optional[_Mapping[str, int]] = ..., notices: _Optional[_Iterable[str]] = ..., version: _Optional[str] = ..., options: _Optional[_Iterable[str]] = ..., schedulers: _Optional[_Iterable[str]] = ..., draining: _Optional[bool] = ..., jobs: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., paused: _Optional[int] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., slowdowns: _Optional[_Iterable[str]] = ...) -> None: ...
+    signs_outputs: bool
+    def __init__(self, ready: _Optional[bool] = ..., model: _Optional[str] = ..., family: _Optional[str] = ..., defaults: _Optional[_Union[GenerateRequest, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., loras: _Optional[_Iterable[str]] = ..., queued: _Optional[int] = ..., running: _Optional[int] = ..., restarts: _Optional[_Mapping[str, int]] = ..., notices: _Optional[_Iterable[str]] = ..., version: _Optional[str] = ..., options: _Optional[_Iterable[str]] = ..., schedulers: _Optional[_Iterable[str]] = ..., draining: _Optional[bool] = ..., jobs: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., paused: _Optional[int] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., slowdowns: _Optional[_Iterable[str]] = ..., signs_outputs: _Optional[bool] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
     __slots__ = ("name", "aliases", "family", "state", "error", "defaults", "options", "schedulers", "loras", "queued", "running", "replicas", "switches", "loads", "version")

@@ -268,6 +268,18 @@ def test_the_head_has_the_file_that_stops_rays_metadata_probe(mode):
         assert environment["RAY_USAGE_STATS_ENABLED"] == "0"
 
 
+@pytest.mark.parametrize("mode", [(), ("batch",)], ids=["serve", "batch"])
+def test_only_the_head_has_the_signing_key(mode, tmp_path):
+    release = Release(*mode, secrets={"signing": "c2pa"})
+    mounts = {one["name"]: one["mountPath"] for one in container(release.head)["volumeMounts"]}
+    config = config_of(release, tmp_path)
+    assert str(config.sign_cert) == f"{mounts['signing']}/tls.crt"
+    assert str(config.sign_key) == f"{mounts['signing']}/tls.key"
+    volume = {"name": "signing", "secret": {"secretName": "c2pa"}}
+    assert volume in release.head["template"]["spec"]["volumes"]
+    assert not any(volume in group["template"]["spec"]["volumes"] for group in release.workers)
+
+
 def test_secrets_reach_the_pods_that_need_them(tmp_path):
     def secrets(group):
         references = (item for item in container(group)["env"] if "valueFrom" in item)

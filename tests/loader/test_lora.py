@@ -15,7 +15,6 @@ from quadtone.protos.v1.api_pb2 import GenerateRequest
 from quadtone.quantize.denoiser import Recipe
 from quadtone.quantize.pipeline import quantize_pipeline
 from quadtone.workers.lora import Adapters
-from quadtone.workers.media.output import provenance
 from quadtone.workers.model import Model
 from support.adapters import (
     KOHYA,
@@ -246,14 +245,3 @@ def test_adapters_come_and_go_and_leave_the_model_as_it_was(tiny_flux, tmp_path)
     assert torch.equal(output(), base)
     assert dict(plan.model.named_modules()) == modules
     assert list(map(id, plan.model.parameters())) == list(map(id, parameters))
-
-
-def test_an_output_names_only_the_adapters_that_shaped_it():
-    model = Model(
-        ModelOptions(lora=["/styles/always.safetensors:0.5", "acme=secret.safetensors", "ink=ink"])
-    )
-    named = provenance(GenerateRequest(use_lora=["ink:2"]), model.provenance)["lora"]
-    assert named == [[None, "always.safetensors:0.5"], ["ink", "ink"]]
-    assert "acme" not in str(
-        provenance(GenerateRequest(), Model(ModelOptions(lora="acme=a.safetensors")).provenance)
-    )

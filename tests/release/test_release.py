@@ -90,4 +90,7 @@ def test_a_servers_batch_is_not_redone_and_new_outputs_keep_its_metadata(demo, t
     now = Image.open(path).info
     then = Image.open(SAMPLES / "served-batch/000001.png").info
     assert now.keys() == then.keys()
-    assert json.loads(now["quadtone"]) == json.loads(then["quadtone"]) | {"long_prompt": "whole"}
+    notes = json.loads(now["quadtone"])
+    for added in ("weights", "device", "software"):
+        del notes[added]
+    assert notes == json.loads(then["quadtone"]) | {"format_version": 2, "long_prompt": "whole"}

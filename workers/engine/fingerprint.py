@@ -126,10 +126,14 @@ def device_kind(device: torch.device) -> str:
     return " ".join([platform.machine(), vectors, *processor.bfloat16_instructions()])
 
 
-@functools.cache
 def library_versions() -> str:
-    versions = []
+    return ", ".join(f"{name} {number}" for name, number in installed_versions().items())
+
+
+@functools.cache
+def installed_versions() -> dict[str, str]:
+    versions = {}
     for name in LIBRARIES:
         with suppress(PackageNotFoundError):  # a CPU build of torch comes without Triton
-            versions.append(f"{name} {version(name)}")
-    return ", ".join(versions)
+            versions[name] = version(name)
+    return versions

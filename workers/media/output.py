@@ -1,5 +1,6 @@
 """Turns frames into the bytes of a file."""
 
+import hashlib
 import io
 import json
 from dataclasses import dataclass
@@ -11,14 +12,15 @@ from PIL import Image
 from safetensors.numpy import save
 
 from ...api.lora import unversioned
-from ...api.options import OPTIONS, PREVIEW
+from ...api.options import DECODE, OPTIONS, PREVIEW
+from ...api.output_files import METADATA_VERSION
 from ...api.picture_files import on_white, picture_file, without_prompts
-from ...api.request import given_options, lora_weights
+from ...api.request import given_files, given_options
 from ...protos.v1.api_pb2 import GenerateRequest
 from ..errors import NonFinite
 from .sound import Sound
 
-FORMAT_VERSION = 1
+DIGEST_BYTES = 32
 PREVIEW_SIDE = 512  # pixels, at most
 
 
@@ -74,7 +76,7 @@ class Media:
         if model.get("metadata", True):
             return json.dumps(provenance(request, model) | rates, sort_keys=True)
         if request.format == "safetensors":  # it has no other place for the rates
-            return json.dumps({"format_version": FORMAT_VERSION} | rates)
+            return json.dumps({"format_version": METADATA_VERSION} | rates)
         return ""
 
     def _safetensors(self, notes: str) -> bytes:
@@ -97,15 +99,26 @@ def provenance(request: GenerateRequest, model: dict[str, Any]) -> dict[str, Any
     settings = {
         name: value for name, value in given_options(request).items() if OPTIONS[name].recorded
     }
-    # The adapters that a server has loaded for other requests are not this caller's to know.
-    weights = {unversioned(name): weight for name, weight in lora_weights(request).items()}
     if "use_lora" in settings:
         settings["use_lora"] = list(map(unversioned, request.use_lora))
-    used = [[name, file] for name, file in model.get("lora", ()) if not name or weights.get(name)]
-    if used:
-        settings["lora"] = used
-    description = {key: value for key, value in model.items() if key != "lora"}
-    notes = {"format_version": FORMAT_VERSION, **description, **settings}
+    notes = {"format_version": METADATA_VERSION, **model, **settings}
+    inputs = _input_digests(request)
+    if inputs:
+        notes["inputs"] = inputs
     if request.embed_prompt:
         return notes
     return without_prompts(notes)
+
+
+def _input_digests(request: GenerateRequest) -> dict[str, list[str]]:
+    """The SHA-256 of each of the request's files, by its option."""
+    digests: dict[str, list[str]] = {}
+    for name, files in given_files(request).items():
+        digests[name] = []
+        for data in files:
+            # The gateway sends a digest in place of a file that this stage does not read.
+            if DECODE not in OPTIONS[name].stages and len(data) == DIGEST_BYTES:
+                digests[name].append(data.hex())
+            else:
+                digests[name].append(hashlib.sha256(data).hexdigest())
+    return digests

@@ -80,7 +80,8 @@ class Stage(ABC):
 
         plans = self._read_weights(on_load)
         self.components = {name: plan.model for name, plan in plans.items()}
-        self.adapters = Adapters(model, plans, device)
+        writes_outputs = self.name == model.family.stages[-1]
+        self.adapters = Adapters(model, plans, device, takes_digests=writes_outputs)
         self._compiled_vae: CompiledWanVae | None = None
         if "vae" in plans and model.options.compiles(device.type):
             required = bool(model.options.compile)

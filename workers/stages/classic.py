@@ -15,6 +15,7 @@ from ..families.generic.probe import is_refusal
 from ..families.generic.prompts import PromptWatch
 from ..media.channels import without_unwanted_channels
 from ..media.repaint import blend_repaint
+from ..provenance import describe_run
 from .denoise import DenoiseStage
 from .prompt_length import length_for_whole_prompts
 
@@ -100,9 +101,7 @@ class ClassicStage(DenoiseStage):
         if request.HasField("mask"):
             media = blend_repaint(media, request)
         media = without_unwanted_channels(media, request)
-        provenance = dict(self.model.provenance)
-        provenance["lora"] = [*provenance.get("lora", ()), *self.adapters.labels(request)]
-        return media.encode(request, provenance)
+        return media.encode(request, describe_run(self.model, self.adapters, self.device, request))
 
 
 def _call_of(state: RequestState) -> SteppedCall:

@@ -1,7 +1,6 @@
 """The decode stage."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from ...loader.planning.plan import Plan
 from ...loader.shard import Ranks
@@ -12,6 +11,7 @@ from ..engine.workflow import run_blocks
 from ..media.channels import without_unwanted_channels
 from ..media.repaint import blend_repaint
 from ..parallel.tiles import divide_tiles
+from ..provenance import describe_run
 from .base import Stage
 
 
@@ -57,24 +57,9 @@ class DecodeStage(Stage):
 
     def _provenance(self, state: RequestState) -> dict[str, object]:
         """What the output's metadata says of the model."""
-        provenance = dict(self.model.provenance)
-        if not state.request.HasField("control"):
-            provenance = _without_controlnet(provenance)
+        provenance = describe_run(self.model, self.adapters, self.device, state.request)
         if self._divides_tiles:
             provenance["tiled"] = True
         if state.revised_prompt is not None:
             provenance[REVISED_PROMPT] = state.revised_prompt
-        provenance["lora"] = [*provenance.get("lora", ()), *self.adapters.labels(state.request)]
         return provenance
-
-
-def _without_controlnet(provenance: Mapping[str, Any]) -> dict[str, Any]:
-    """Leave out a ControlNet that has not run, so that the file equals the base model's."""
-    kept = dict(provenance)
-    for option in ("component", "quantization"):
-        if option not in kept:
-            continue
-        kept[option] = {name: value for name, value in kept[option].items() if name != "controlnet"}
-        if not kept[option]:
-            del kept[option]
-    return kept

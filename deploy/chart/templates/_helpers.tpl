@@ -108,7 +108,11 @@ labels:
     {{- $_ = set $own "tls_key" "/etc/quadtone-tls/tls.key" -}}
   {{- end -}}
 {{- end -}}
-{{- range concat (keys $own) (list "tp" "sp" "cfg_parallel" "encoder_tp" "decoder_tp" "replicas" "ray_address" "token_file" "keys_file" "tls_cert" "tls_key" "http_port" "state_dir" "keep_state") -}}
+{{- if .Values.secrets.signing -}}
+  {{- $_ := set $own "sign_cert" "/etc/quadtone-signing/tls.crt" -}}
+  {{- $_ = set $own "sign_key" "/etc/quadtone-signing/tls.key" -}}
+{{- end -}}
+{{- range concat (keys $own) (list "tp" "sp" "cfg_parallel" "encoder_tp" "decoder_tp" "replicas" "ray_address" "token_file" "keys_file" "tls_cert" "tls_key" "sign_cert" "sign_key" "http_port" "state_dir" "keep_state") -}}
   {{- if hasKey $.Values.config . -}}
     {{- fail (printf "config.%s is set by the chart; use its stages, service, state and secrets values" .) -}}
   {{- end -}}

@@ -27,6 +27,7 @@ securityContext: {{ toJson .Values.securityContext }}
 {{- range $volume, $secret := pick $values.secrets "tls" "keys" -}}
 {{- if and $gateway $secret }}{{ $_ := set $secrets $volume $secret }}{{ end -}}
 {{- end -}}
+{{- if and $head $values.secrets.signing }}{{ $_ := set $secrets "signing" $values.secrets.signing }}{{ end -}}
 {{- $cacheClaim := or $values.modelCache.existingClaim $values.modelCache.size -}}
 {{- $store := include "quadtone.mebibytes" $values.ray.objectStore | atoi -}}
 {{- $shared := include "quadtone.mebibytes" $own.sharedMemory | atoi -}}
