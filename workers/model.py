@@ -134,7 +134,7 @@ class Model(PipelineFolder):
     def own_info(self) -> ModelInfo:
         """The family's description, with what the options and the folder's own settings change."""
         loras = tuple(lora.name for lora in self.options.adapters if lora.name)
-        info = replace(self.family.describe(), loras=loras, origin=self.folder.origin)
+        info = replace(self.family.describe(), loras=loras, origin=self.origin)
         info = self.enhancers.describe(info)
         if "precise_steps" not in info.refused:
             info = replace(info, optional=info.optional | {"precise_steps"})
