@@ -10,7 +10,11 @@ from .file import open_adapter
 
 def adapter_digests(source: Source) -> dict[str, str]:
     """The SHA-256 of an adapter's file, and that of the config beside it if there is one."""
-    path = open_adapter(source).path
+    checkpoint = open_adapter(source)
+    path = checkpoint.path
+    if path.is_dir():
+        [file_name] = checkpoint.files
+        path /= file_name
     digests = {"sha256": _sha256(path)}
     config = path.with_name(PEFT_CONFIG)
     if config.is_file():
