@@ -25,9 +25,7 @@ def reference_settings(fields: SpecialFields, model: ModelInfo) -> list[Setting]
         for data in getattr(fields, field) or ():
             files.setdefault(_option_for(data), []).append(data)
         if _are_frames(files, fields, model):
-            for option, data in zip(
-                ("first_frame", "last_frame"), files.pop("image"), strict=False
-            ):
+            for option, data in zip(FRAME_OPTIONS, files.pop("image"), strict=False):
                 settings.append(Setting(field, option, data))
         for option, contents in files.items():
             settings.append(Setting(field, option, contents))
