@@ -195,6 +195,7 @@ TABLES: dict[str, dict[str, Callable[[], Iterator[Row]]]] = {
         "| Class | Members |": class_rows,
         "| RPC | Does |": rpc_rows,
     },
+    "http.md": runpy.run_path(str(DOCS / "http_tables.py"))["TABLES"],
     "server.md": {"| Metric | Labels | Meaning |": metric_rows},
 }
 

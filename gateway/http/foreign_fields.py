@@ -50,7 +50,7 @@ UNSUPPORTED = (
     ),
     Unsupported(
         ("style",),
-        "Nothing is added to a prompt, so describe the style there",
+        "Describe the style in the prompt",
         accepted=("natural", "vivid"),  # clients send the second because it is OpenAI's default
     ),
     Unsupported(
