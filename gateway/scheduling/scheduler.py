@@ -12,7 +12,7 @@ from ...api.errors import ServiceError, Unavailable
 from ...api.options import DENOISE, PRIORITIES
 from ...protos.v1.api_pb2 import Progress
 from ..models import ModelState
-from ..tracing.spans import child_span
+from ..tracing.spans import child_span, wait_span
 from .admission import Admission
 from .affinity import PoolMatcher
 from .fair_queue import MAX_PASSES, FairQueue
@@ -142,7 +142,7 @@ class Scheduler:
         self.wake()
         try:
             # Shielded, so that the future is still pending for as long as the task is in a queue.
-            with child_span(f"wait for {stage}"):
+            with wait_span(f"wait for {stage}"):
                 return await asyncio.shield(wait.lease)
         except asyncio.CancelledError:
             if not wait.lease.done():

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import sys
 import threading
+import time
 from collections.abc import Mapping
 from importlib.metadata import version
 
@@ -36,6 +37,11 @@ class RecordingSpan(Span):
         parent = trace.set_span_in_context(self._span)
         span = self._tracer.start_span(name, parent, attributes=attributes)
         return RecordingSpan(self._tracer, span, self._log_prompts)
+
+    def add_finished_child(self, name: str, seconds: float) -> None:
+        parent = trace.set_span_in_context(self._span)
+        start_time = time.time_ns() - int(seconds * 1e9)
+        self._tracer.start_span(name, parent, start_time=start_time).end()
 
     def set(self, attributes: Attributes) -> None:
         if self._span.is_recording():

@@ -4,7 +4,9 @@ Work that belongs to no request, such as a warm-up, has no current span and so i
 """
 
 import asyncio
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from types import TracebackType
 from typing import Self
@@ -16,6 +18,8 @@ Attributes = Mapping[str, AttributeValue]
 
 # A gateway that stops waits at most so long for the collector to take its last spans.
 FLUSH_SECONDS = 3.0
+# A free replica is granted sooner than this. Spans for that would be a third of tracing's cost.
+SHORTEST_WAIT_SECONDS = 0.01
 
 
 class Span:
@@ -28,6 +32,9 @@ class Span:
     def child(self, name: str, attributes: Attributes | None = None) -> "Span":
         """Start a span for a part of this one's work."""
         return Span()
+
+    def add_finished_child(self, name: str, seconds: float) -> None:
+        """Add a span for a part that has just ended, and took so long."""
 
     def set(self, attributes: Attributes) -> None:
         """Add attributes."""
@@ -93,3 +100,15 @@ def current_span() -> Span:
 def child_span(name: str, attributes: Attributes | None = None) -> Span:
     """Start a child of the current span."""
     return current_span().child(name, attributes)
+
+
+@contextmanager
+def wait_span(name: str) -> Iterator[None]:
+    """Give the current span a child for the wait in this block, unless that is very short."""
+    started_at = time.monotonic()
+    try:
+        yield
+    finally:
+        seconds = time.monotonic() - started_at
+        if seconds >= SHORTEST_WAIT_SECONDS:
+            current_span().add_finished_child(name, seconds)

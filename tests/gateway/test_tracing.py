@@ -6,7 +6,7 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 
 from quadtone.client import AsyncClient
-from quadtone.gateway.tracing import recording
+from quadtone.gateway.tracing import recording, spans
 from quadtone.protos.transport import free_port
 from support.collector import (
     CALLER_SPAN_ID,
@@ -30,8 +30,8 @@ def collector(collector, monkeypatch):
     return collector
 
 
-def names(spans):
-    return [span.name for span in spans]
+def names(received):
+    return [span.name for span in received]
 
 
 def test_an_http_request_is_one_trace_under_its_callers_span(collector):
@@ -177,6 +177,26 @@ def test_an_errors_message_may_quote_the_prompt_so_it_needs_log_prompts(collecto
     assert (b"a private thought" in collector.received) == log_prompts
 
 
+@pytest.mark.parametrize(("shortest_wait", "count"), [(0, 2), (3600, 0)])
+def test_a_wait_for_a_replica_has_a_span_if_it_lasts(collector, monkeypatch, shortest_wait, count):
+    monkeypatch.setattr(spans, "SHORTEST_WAIT_SECONDS", shortest_wait)
+    with serving(engine=Gated) as (service, client, pool):
+        [denoiser] = service.engines("denoise")
+        first = pool.submit(client.generate, "wait denoise")
+        assert denoiser.waiting.wait(120)
+        second = pool.submit(client.generate, "a")
+        until(lambda: service.server.service.scheduler.waiting_for("denoise"))
+        denoiser.gate.set()
+        assert first.result().data != second.result().data
+
+    waits = collector.named("wait for denoise")
+    assert len(waits) == count
+    if waits:
+        first_run, second_run = collector.named("denoise")
+        assert waits[1].parent_id == second_run.parent_id
+        assert waits[1].start < first_run.end <= waits[1].end <= second_run.start
+
+
 def test_a_retry_is_another_span_on_another_replica(collector):
     with serving(engine=Gated) as (service, client, pool):
         [lost_address] = service.addresses("decode")
@@ -216,7 +236,7 @@ def test_a_switch_of_models_and_a_preview_are_inside_their_stages_span(collector
         client.generate("a", model="second", previews=1)
     denoise = collector.named("denoise")[-1]
     assert denoise.attributes["quadtone.model"] == "second"
-    switch, _, preview = collector.children(denoise)
+    switch, preview = collector.children(denoise)
     assert switch.name == "switch model"
     assert (preview.name, preview.attributes["quadtone.preview"]) == ("decode", True)
 
@@ -265,8 +285,8 @@ def test_a_dead_collector_gets_one_line_in_the_log(monkeypatch, caplog):
     exports = threading.Semaphore(0)
     export = recording.http_exporter.OTLPSpanExporter.export
 
-    def counted_export(self, spans):
-        result = export(self, spans)
+    def counted_export(self, batch):
+        result = export(self, batch)
         exports.release()
         return result
 

@@ -15,15 +15,7 @@ TRACE_ID = "4bf92f3577b34da6a3ce929d0e0e4736"
 CALLER_SPAN_ID = "00f067aa0ba902b7"
 TRACEPARENT = f"00-{TRACE_ID}-{CALLER_SPAN_ID}-01"
 # The children of an `output` span, in order, when nothing goes wrong.
-OUTPUT_PARTS = [
-    "queue",
-    "wait for encode",
-    "encode",
-    "wait for denoise",
-    "denoise",
-    "wait for decode",
-    "decode",
-]
+OUTPUT_PARTS = ["queue", "encode", "denoise", "decode"]
 
 
 @dataclass
@@ -67,7 +59,9 @@ class Collector(otlp_grpc.TraceServiceServicer):
         return [span for span in self.spans if span.name == name]
 
     def children(self, parent):
+        """In order, and without the waits for a replica, which have a span only if they last."""
         children = [span for span in self.spans if span.parent_id == parent.id]
+        children = [span for span in children if not span.name.startswith("wait for")]
         assert all(span.trace_id == parent.trace_id for span in children)
         return sorted(children, key=lambda span: span.start)
 
