@@ -102,9 +102,11 @@ def test_a_key_is_told_nothing_of_other_models(server):
     }
 
 
-def test_any_name_stands_for_the_one_model_of_a_config_that_names_none():
+def test_another_name_is_not_found_in_a_config_that_names_none():
     with serving_http() as server:
-        assert server.openai.images.generate(model="some/model", prompt="a").model == "fake"
+        assert server.openai.images.generate(model="dall-e-3", prompt="a").model == "fake"
+        with pytest.raises(openai.NotFoundError, match="choose from fake"):
+            server.openai.images.generate(model="some/model", prompt="a")
         assert failure(server.grpc.generate, "a", model="some/model")[0] == StatusCode.NOT_FOUND
 
 
