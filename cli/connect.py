@@ -175,7 +175,19 @@ class ModelSource:
                 "the server has loaded its own model"
             )
         config = self.config if "--config" in given else None
-        return named_server(self.server_flags, config)
+        endpoint = named_server(self.server_flags, config)
+        if config is not None and config.sign_cert is not None:
+            _check_server_signs(endpoint)
+        return endpoint
+
+
+def _check_server_signs(endpoint: Endpoint) -> None:
+    with endpoint.client() as client:
+        if not client.info().signs_outputs:
+            raise ValueError(
+                f"the config has sign_cert, and the server at {endpoint.address} does not sign "
+                "its outputs. Only the server can, so start it with --sign-cert"
+            )
 
 
 @contextmanager

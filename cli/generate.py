@@ -85,6 +85,8 @@ def generate(
     with source.connect(check) as server, server.client() as client:
         if detach:
             job = client.submit(prompt, **options)
+            if like:
+                say(f"With --detach, the output is not compared with {like.path}")
             print(json.dumps({"id": job.id}) if as_json else job.id)
             return
         slowdowns = Slowdowns(client, source.name_on_server)

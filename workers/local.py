@@ -60,8 +60,6 @@ class LocalPipeline:
         device = torch.device(device)
         self.model = options if isinstance(options, Model) else Model(options, device.type)
         self.measures = fit_in_process(self.model, device, check)
-        if isinstance(options, ModelOptions):  # a caller's own Model may have no files
-            self.model.weight_digests = weight_digests(self.model)
 
         names = self.model.family.stages
 
@@ -77,6 +75,8 @@ class LocalPipeline:
                 on_load=partial(report_share, index),
                 measures=self.measures,
             )
+        if isinstance(options, ModelOptions):  # a caller's own Model may have no files
+            self.model.weight_digests = weight_digests(self.model)
 
     def generate(self, request: GenerateRequest) -> LocalResult:
         request = resolve(request, self.model.info)

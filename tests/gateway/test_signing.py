@@ -148,6 +148,18 @@ def test_a_batch_makes_its_unsigned_rows_again(signing, plain, tmp_path):
     assert run(signing) == run(plain) == signed
 
 
+def test_a_config_that_signs_is_refused_by_a_server_that_does_not(signing, plain, tmp_path):
+    (tmp_path / "c.yaml").write_text("sign_cert: sign.crt\nsign_key: sign.key\n")
+
+    def run(service):
+        command = ["generate", "a", "--config", tmp_path / "c.yaml", "-o", tmp_path / "a.mp4"]
+        return CliRunner().invoke(app, [*map(str, command), "--server", service.address])
+
+    assert "does not sign its outputs" in run(plain).stderr
+    assert not (tmp_path / "a.mp4").exists()
+    assert run(signing).exit_code == 0
+
+
 def test_like_takes_a_signed_file(signing, plain, tmp_path):
     [path] = generate(signing, "mp4", embed_prompt=True).save(tmp_path / "a.mp4")
 
