@@ -52,3 +52,16 @@ def limit_spinning() -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", str(SPINS))
     # The same for builds of torch with Intel's or LLVM's OpenMP.
     os.environ.setdefault("KMP_BLOCKTIME", "0")
+
+
+def use_batch_scheduling() -> None:
+    """Keep this thread, and those that it starts, from preempting another thread when they wake.
+
+    Call it before joining a gloo group. gloo's socket thread spins while another thread holds a
+    connection's lock. On busy cores it would preempt that very thread, and spin for a time slice.
+    """
+    if not hasattr(os, "SCHED_BATCH"):
+        return
+    with suppress(OSError):  # a sandbox may forbid it
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -31,7 +31,7 @@ from ..workers.imports import long_lived_imports
 from ..workers.rpc.residency import Residency
 from ..workers.rpc.runner import Runner
 from ..workers.rpc.server import StageServer
-from .cores import limit_spinning, rank_threads
+from .cores import limit_spinning, rank_threads, use_batch_scheduling
 
 if TYPE_CHECKING:
     import torch
@@ -171,7 +171,9 @@ class RankActor:
             from ..workers.parallel.group import ReplicaGroup, find_store, show_peer_gpus
 
             store = self._store or find_store(rendezvous, spec.mesh.size)
-            if spec.device != "cpu":
+            if spec.device == "cpu":
+                use_batch_scheduling()
+            else:
                 node = ray.get_runtime_context().get_node_id()
                 own_gpu = show_peer_gpus(store, spec.rank, spec.mesh.size, node, spec.gpu)
                 spec = replace(spec, device=str(own_gpu))

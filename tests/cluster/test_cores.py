@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -56,3 +57,18 @@ def test_torchs_threads_spin_briefly_unless_the_user_says_otherwise(policy, spin
         [sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True
     )
     assert f"GOMP_SPINCOUNT = '{spins}'" in shown.stderr
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [(os.SCHED_OTHER, os.SCHED_BATCH), (os.SCHED_IDLE, os.SCHED_IDLE)]
+)
+def test_new_threads_get_batch_scheduling_unless_the_user_chose_a_policy(before, after):
+    def policy_of_a_new_thread():
+        os.sched_setscheduler(0, before, os.sched_param(0))
+        cores.use_batch_scheduling()
+        with ThreadPoolExecutor(1) as new_thread:
+            return new_thread.submit(os.sched_getscheduler, 0).result()
+
+    with ThreadPoolExecutor(1) as model_thread:
+        assert model_thread.submit(policy_of_a_new_thread).result() == after
+    assert os.sched_getscheduler(0) == os.SCHED_OTHER

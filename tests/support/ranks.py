@@ -9,6 +9,8 @@ from datetime import timedelta
 
 import cloudpickle
 
+from quadtone.cluster.cores import use_batch_scheduling
+
 WORLD = 4
 
 
@@ -19,6 +21,7 @@ def _serve(rank, store, pipe):
 
     gc.freeze()  # as a worker does after its imports
     torch.set_num_threads(1)
+    use_batch_scheduling()
     timeout = timedelta(seconds=120)
     dist.init_process_group(
         "gloo", init_method=f"file://{store}", rank=rank, world_size=WORLD, timeout=timeout
