@@ -58,6 +58,8 @@ class ServedModel:
     is_listed: bool = True  # under `models:`. If not, it is the only model of its config
     # By component or fixed adapter: a digest of its content. See api/weights.py.
     weights: Mapping[str, str] = field(default_factory=dict)
+    # Models that have one of these digests in common are taken for one, and get the same LoRAs.
+    lineage: tuple[str, ...] = ()
 
     @classmethod
     def alone(cls, info: ModelInfo, options: ModelOptions, id: str = "only") -> Self:

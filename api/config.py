@@ -175,6 +175,12 @@ class Config(ModelSettings):
     max_lora_mib: Annotated[int, Field(ge=1, description="The largest LoRA that may be added.")] = (
         4096
     )
+    lora_storage_mib: Annotated[
+        int, Field(ge=0, description="The room that all keys' own LoRAs may take.")
+    ] = 16384
+    max_loras: Annotated[
+        int, Field(ge=0, description="The number of their own LoRAs that all keys may store.")
+    ] = 4000
     lora_cache_mib: Annotated[
         int, Field(ge=0, description="The added LoRAs that a replica keeps loaded.")
     ] = 2048

@@ -1,12 +1,19 @@
-"""What one `--lora` means: `[NAME=]SOURCE[:WEIGHT][:EXPERT]`."""
+"""How adapters are named, and what one `--lora` means: `[NAME=]SOURCE[:WEIGHT][:EXPERT]`."""
 
+import difflib
+import heapq
 import os
 import re
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 PEFT_CONFIG = "adapter_config.json"
 PEFT_WEIGHTS = "adapter_model.safetensors"
 LARGEST_PEFT_CONFIG = 256 << 10  # bytes, in an upload
+FILE_NAME = re.compile(r"[^/\\\x00-\x1f]+\.safetensors")
+MAX_FILE_NAME_BYTES = 255
+EVERY_OWNER = "*"  # in a list of adapters
+NAMES_SHOWN = 8
 NAMED = re.compile(r"(?:([\w.-]+)=)?(.*)", re.DOTALL)
 SUFFIX = re.compile(
     r"(?P<rest>.+):(?:"
@@ -63,6 +70,27 @@ class LoraOption(NamedTuple):
 
 def _exists(path: str) -> bool:
     return os.path.exists(os.path.expanduser(path))
+
+
+def is_lora_file_name(name: str) -> bool:
+    """Whether this can name a file of an added adapter: NAME.safetensors, with no folder."""
+    return bool(FILE_NAME.fullmatch(name)) and len(name.encode()) <= MAX_FILE_NAME_BYTES
+
+
+def describe_choices(wanted: str, names: Sequence[str]) -> str:
+    """For an error about an unknown name: a few adapters, or the number and the nearest ones."""
+    if len(names) <= NAMES_SHOWN:
+        return f"the adapters loaded are: {', '.join(names) or 'none'}"
+    wanted = wanted[:64]
+    pairs = {wanted[start : start + 2] for start in range(len(wanted) - 1)}
+
+    def distance(name: str) -> int:
+        return len(pairs ^ {name[start : start + 2] for start in range(len(name) - 1)})
+
+    # difflib alone could take a second over a thousand names, and hold up the gateway.
+    candidates = heapq.nsmallest(NAMES_SHOWN, names, key=distance)
+    nearest = difflib.get_close_matches(wanted, candidates, cutoff=0)
+    return f"of {len(names)} adapters, the nearest are {', '.join(nearest)}"
 
 
 def versioned(name: str, version: str) -> str:

@@ -13,6 +13,7 @@ from .clip_checks import check_clip_options, settle_clips
 from .control import CONTROL_SETTINGS, check_control_has_lora, control_warm_up, settle_control
 from .errors import InvalidRequest
 from .file_options import settle_file_options
+from .lora import describe_choices
 from .model_info import AreaLimit, ImageInput, ModelInfo
 from .neutral_values import is_neutral
 from .options import (
@@ -341,8 +342,8 @@ def _check_names(request: GenerateRequest, model: ModelInfo) -> None:
         )
     for name in lora_weights(request):
         if name not in model.loras:
-            loaded = ", ".join(model.loras) or "none"
-            raise InvalidRequest(f"use_lora names '{name:.60}'; the adapters loaded are: {loaded}")
+            choices = describe_choices(name, model.loras)
+            raise InvalidRequest(f"use_lora names '{name:.60}'; {choices}")
 
 
 def _settle_zero_guidance(request: GenerateRequest, model: ModelInfo) -> None:

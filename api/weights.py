@@ -3,7 +3,7 @@
 Both are digests by name. A name is a component's, or one of those for LoRAs below.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from ..protos.v1.api_pb2 import GenerateRequest
 from .request import lora_weights
@@ -18,10 +18,16 @@ def named_lora(name: str) -> str:
 
 
 def weights_used_by(
-    request: GenerateRequest, has_control: bool, weights: Mapping[str, str]
+    request: GenerateRequest,
+    has_control: bool,
+    weights: Mapping[str, str],
+    added_loras: Collection[str] = (),
 ) -> dict[str, str]:
-    """A model's weights, without the optional ones that a resolved request does not run."""
-    used_loras = {named_lora(name) for name in lora_weights(request)}
+    """A model's weights, without the optional ones that a resolved request does not run.
+
+    A name in `added_loras` means an added adapter, even if the model has one of that name.
+    """
+    used_loras = {named_lora(name) for name in lora_weights(request) if name not in added_loras}
     used = {}
     for name, digest in weights.items():
         if name.startswith(_NAMED_LORA) and name not in used_loras:

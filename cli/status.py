@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # A longer default, such as a negative prompt, is cut short.
 SHOWN_CHARACTERS = 40
 SHOWN_NAMES = 3
+SHOWN_LORAS = 8
 
 
 def status(
@@ -53,6 +54,7 @@ def _as_json(info: "InfoResponse") -> dict[str, object]:
         "defaults": _defaults(info),
         "restarts": dict(info.restarts),
         "loras": list(info.loras),
+        "lora_count": _lora_count(info),
         "notices": list(info.notices),
         "workers": workers_json(info),
         "slowdowns": list(info.slowdowns),
@@ -92,7 +94,7 @@ def _print(info: "InfoResponse", about_one: bool, show_all: bool) -> None:
     if about_one:
         defaults = _defaults(info).items()
         print_list("Defaults", [f"{name} {_shortened(value)}" for name, value in defaults])
-        print_list("LoRAs", list(info.loras))
+        print_list("LoRAs", _lora_names(info))
     if info.jobs:
         console.print(f"Jobs: {info.jobs} queued or running")
     print_list("Restarts", [f"{part} {count}" for part, count in sorted(info.restarts.items())])
@@ -127,6 +129,19 @@ def _worker_table(info: "InfoResponse") -> "Table":
             "\n".join(f"{name}: {summary}" for name, summary in components),
         )
     return table
+
+
+def _lora_count(info: "InfoResponse") -> int:
+    """An earlier release's server gives every name, and no count."""
+    return info.lora_count or len(info.loras)
+
+
+def _lora_names(info: "InfoResponse") -> list[str]:
+    names = list(info.loras[:SHOWN_LORAS])
+    others = _lora_count(info) - len(names)
+    if others:
+        names.append(f"and {others} more (quadtone lora list)")
+    return names
 
 
 def _state(info: "InfoResponse") -> str:

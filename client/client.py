@@ -7,8 +7,9 @@ import ssl
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, Protocol, Self, TypeVar
 
 import grpc
 from google.protobuf.message import Message
@@ -17,6 +18,7 @@ from ..protos.transport import CHANNEL_OPTIONS, bearer, read_pem, read_token
 from ..protos.v1 import api_pb2 as pb
 from ..protos.v1.api_pb2_grpc import QuadtoneServiceStub
 from ..protos.wire import WireError
+from .download import downloading_to
 from .exchange import Collector, OnPreview, OnProgress, Peer, Retry, build_request
 from .jobs import AsyncJob, Job
 from .result import Result
@@ -24,6 +26,16 @@ from .trace_context import origin_metadata
 from .upload import LoraPath, Upload
 
 LOCAL = ("127.", "localhost:", "[::1]:")
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class _Gatherer(Protocol[T_co]):
+    """Makes a result of one attempt's stream of responses."""
+
+    def add(self, response: Any) -> None: ...
+
+    def result(self) -> T_co: ...
 
 
 class _Connection:
@@ -155,19 +167,53 @@ class Client(_Connection):
     def add_lora(
         self, name: str, *files: LoraPath, model: str | None = None, timeout: float | None = None
     ) -> pb.AddLoraResponse:
-        """Upload an adapter, or replace the one of that name. Files are PATH[:WEIGHT][:EXPERT]."""
+        """Upload an adapter, or replace the one of that name. Files are PATH[:WEIGHT][:EXPERT].
+
+        An admin's adapter is shared, and any other key's is its own.
+        """
         return self._unary("AddLora", Upload(name, files, model), timeout)
 
     def remove_lora(
-        self, name: str, timeout: float | None = 30, *, model: str | None = None
-    ) -> None:
-        """Remove an added adapter."""
-        self._unary("RemoveLora", pb.RemoveLoraRequest(name=name, model=model), timeout)
+        self, name: str, timeout: float | None = 30, *, model: str | None = None, owner: str = ""
+    ) -> pb.RemoveLoraResponse:
+        """Remove an added adapter. With `owner`, an admin removes that key's."""
+        request = pb.RemoveLoraRequest(name=name, model=model, owner=owner)
+        return self._unary("RemoveLora", request, timeout)
 
-    def loras(self, timeout: float | None = 30, *, model: str | None = None) -> list[pb.Lora]:
-        """List the adapters that this key may use."""
-        response = self._unary("ListLoras", pb.ListLorasRequest(model=model), timeout)
-        return list(response.loras)
+    def loras(
+        self, timeout: float | None = 30, *, model: str | None = None, owner: str = ""
+    ) -> list[pb.Lora]:
+        """The adapters that this key may use, or else the key `owner`'s, where "*" means all."""
+        request = pb.ListLorasRequest(model=model, owner=owner)
+        loras: list[pb.Lora] = []
+        while True:
+            response = self._unary("ListLoras", request, timeout)
+            loras += response.loras
+            if not response.next:
+                return loras
+            request.after = response.next
+
+    def lora(
+        self, name: str, timeout: float | None = 30, *, model: str | None = None, owner: str = ""
+    ) -> pb.Lora:
+        """Describe one adapter."""
+        request = pb.GetLoraRequest(name=name, model=model, owner=owner)
+        response = self._unary("GetLora", request, timeout)
+        return response.lora
+
+    def download_lora(
+        self,
+        name: str,
+        folder: LoraPath,
+        *,
+        model: str | None = None,
+        owner: str = "",
+        timeout: float | None = None,
+    ) -> list[Path]:
+        """Write an added adapter's files into a folder, and return the paths of its weights."""
+        request = pb.FetchLoraRequest(name=name, model=model, owner=owner)
+        with downloading_to(folder) as new_download:
+            return self._stream("FetchLora", request, self._retry(timeout), new_download)
 
     def close(self) -> None:
         """Close the connection, as leaving a `with` block does."""
@@ -200,9 +246,9 @@ class Client(_Connection):
         method: str,
         request: Message | Upload,
         retry: Retry,
-        collect: Callable[[], Collector],
+        collect: Callable[[], _Gatherer[T]],
         caller_id: str | None = None,
-    ) -> Result:
+    ) -> T:
         while True:
             call = self._call(method, request, retry, caller_id)
             collector = collect()
@@ -281,13 +327,42 @@ class AsyncClient(_Connection):
         return await self._unary("AddLora", Upload(name, files, model), timeout)
 
     async def remove_lora(
-        self, name: str, timeout: float | None = 30, *, model: str | None = None
-    ) -> None:
-        await self._unary("RemoveLora", pb.RemoveLoraRequest(name=name, model=model), timeout)
+        self, name: str, timeout: float | None = 30, *, model: str | None = None, owner: str = ""
+    ) -> pb.RemoveLoraResponse:
+        request = pb.RemoveLoraRequest(name=name, model=model, owner=owner)
+        return await self._unary("RemoveLora", request, timeout)
 
-    async def loras(self, timeout: float | None = 30, *, model: str | None = None) -> list[pb.Lora]:
-        response = await self._unary("ListLoras", pb.ListLorasRequest(model=model), timeout)
-        return list(response.loras)
+    async def loras(
+        self, timeout: float | None = 30, *, model: str | None = None, owner: str = ""
+    ) -> list[pb.Lora]:
+        request = pb.ListLorasRequest(model=model, owner=owner)
+        loras: list[pb.Lora] = []
+        while True:
+            response = await self._unary("ListLoras", request, timeout)
+            loras += response.loras
+            if not response.next:
+                return loras
+            request.after = response.next
+
+    async def lora(
+        self, name: str, timeout: float | None = 30, *, model: str | None = None, owner: str = ""
+    ) -> pb.Lora:
+        request = pb.GetLoraRequest(name=name, model=model, owner=owner)
+        response = await self._unary("GetLora", request, timeout)
+        return response.lora
+
+    async def download_lora(
+        self,
+        name: str,
+        folder: LoraPath,
+        *,
+        model: str | None = None,
+        owner: str = "",
+        timeout: float | None = None,
+    ) -> list[Path]:
+        request = pb.FetchLoraRequest(name=name, model=model, owner=owner)
+        with downloading_to(folder) as new_download:
+            return await self._stream("FetchLora", request, self._retry(timeout), new_download)
 
     async def close(self) -> None:
         await self._channel.close()
@@ -319,9 +394,9 @@ class AsyncClient(_Connection):
         method: str,
         request: Message | Upload,
         retry: Retry,
-        collect: Callable[[], Collector],
+        collect: Callable[[], _Gatherer[T]],
         caller_id: str | None = None,
-    ) -> Result:
+    ) -> T:
         while True:
             call = self._call(method, request, retry, caller_id)
             collector = collect()

@@ -24,7 +24,7 @@ from ..workers.memory import check_fit
 from ..workers.model import Model
 from ..workers.preflight import StagePlans, preflight
 from ..workers.sharing import PartIndex
-from ..workers.weight_digests import weight_digests
+from ..workers.weight_digests import lineage_of, weight_digests
 from .placement import lay_out
 from .pool_plan import PoolPlan
 from .runtime import cluster_address
@@ -119,10 +119,18 @@ class ModelChecker:
             identity = self._parts.identify(model, options, entry.meshes, plans)
             info = replace(model.info, pins=model.pin(), memory=needs)
             weights = weight_digests(model)
+            lineage = lineage_of(model)
         all_pools = pool_names(config.stages, entry)
         pools = {stage: all_pools[stage] for stage in info.stages}
         served = ServedModel(
-            name, identity.id, info, options, identity.parts, pools, weights=weights
+            name,
+            identity.id,
+            info,
+            options,
+            identity.parts,
+            pools,
+            weights=weights,
+            lineage=lineage,
         )
         return _named(served, name, entry), plans
 

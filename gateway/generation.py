@@ -12,7 +12,7 @@ from ..api.passes import step_costs
 from ..api.request import single
 from ..protos.v1.api_pb2 import GenerateRequest, Job, Output, Preview, Progress
 from ..protos.wire import checksum
-from .loras import StoredLora
+from .loras.files import StoredLora
 from .metrics import Metrics
 from .models import ModelState
 from .scheduling.fleet import Fleet

@@ -29,6 +29,8 @@ from .credentials import Credentials
 from .jobs.queue import DEFAULT_PAGE_SIZE, Jobs
 from .jobs.store import Listing
 from .keys import Caller
+from .loras.manager import LARGEST_PAGE, LoraManager
+from .loras.upload import receive_declared
 from .service import Service
 from .tracing.incoming import Origin
 from .tracing.spans import Span
@@ -64,11 +66,18 @@ class GrpcApi:
     """
 
     def __init__(
-        self, service: Service, jobs: Jobs, admin: Admin, credentials: Credentials, timeout: float
+        self,
+        service: Service,
+        jobs: Jobs,
+        admin: Admin,
+        loras: LoraManager,
+        credentials: Credentials,
+        timeout: float,
     ) -> None:
         self._service = service
         self._jobs = jobs
         self._admin = admin
+        self._loras = loras
         self._credentials = credentials
         self._timeout = timeout
 
@@ -163,22 +172,37 @@ class GrpcApi:
                     return
                 yield _parse(pb.AddLoraRequest, data).chunk
 
-        response = await self._admin.add_lora(request.lora, read_chunks(), call.caller)
-        await call.send(response)
+        lora = request.lora
+        model = self._service.models.find(lora.model, call.caller)
+        receive = partial(receive_declared, lora.files, read_chunks())
+        await call.send(await self._loras.add(lora.name, model, lora.owner, receive, call.caller))
 
     async def RemoveLora(self, request: pb.RemoveLoraRequest, call: Call) -> None:
-        self._admin.remove_lora(request.name, request.model, call.caller)
-        await call.send(pb.RemoveLoraResponse())
+        model = self._service.models.find(request.model, call.caller)
+        await call.send(await self._loras.remove(request.name, model, request.owner, call.caller))
 
     async def ListLoras(self, request: pb.ListLorasRequest, call: Call) -> None:
         model = self._service.models.find(request.model, call.caller)
-        names = self._service.lora_names(call.caller, model)
-        loras = [self._service.loras.describe(name, model.served) for name in names]
-        # Hundreds of configs would exceed a client's limit on the size of a message.
-        for lora in loras:
-            for file in lora.files:
-                file.ClearField("config")
-        await call.send(pb.ListLorasResponse(loras=loras))
+        limit = LARGEST_PAGE
+        if request.HasField("limit"):
+            limit = request.limit
+        page = await self._loras.page(model, request.owner, request.after, limit, call.caller)
+        await call.send(page)
+
+    async def GetLora(self, request: pb.GetLoraRequest, call: Call) -> None:
+        model = self._service.models.find(request.model, call.caller)
+        lora = await self._loras.get(request.name, model, request.owner, call.caller)
+        await call.send(pb.GetLoraResponse(lora=lora))
+
+    async def FetchLora(self, request: pb.FetchLoraRequest, call: Call) -> None:
+        model = self._service.models.find(request.model, call.caller)
+        with self._loras.downloading(request.name, model, request.owner, call.caller) as stored:
+            lora = await stored.read_description()
+            lora.model = model.name
+            await call.send(pb.FetchLoraResponse(lora=lora))
+            async with aclosing(stored.read()) as pieces:
+                async for chunk in pieces:
+                    await call.send(pb.FetchLoraResponse(chunk=chunk))
 
     async def _serve(
         self, method: MethodDescriptor, _: AsyncIterator[bytes], context: grpc.aio.ServicerContext

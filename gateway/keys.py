@@ -32,9 +32,17 @@ class Caller:
     admin: bool = False
     max_queued: int | None = None  # the limit on their requests and jobs that have not ended
     priority: str = "high"  # the highest that they may ask for
-    loras: frozenset[str] | None = None  # the adapters that they may use. None means all
+    loras: frozenset[str] | None = None  # the shared adapters that they may use. None means all
     models: frozenset[str] | None = None  # the models that they may use, by name. None means all
     share: float | None = None  # of each of the server's limits. None means the default share
+    add_loras: bool | None = None  # as the keys file gives it. See `may_add_loras`
+
+    @property
+    def may_add_loras(self) -> bool:
+        """Whether they may add adapters of their own. By default, a list of adapters forbids it."""
+        if self.add_loras is None:
+            return self.loras is None
+        return self.add_loras
 
     def may_use(self, model_name: str) -> bool:
         return self.models is None or model_name in self.models
@@ -62,6 +70,7 @@ class _Key(BaseModel):
     share: Annotated[float, Field(gt=0, le=1)] | None = None
     priority: Annotated[Literal["high", "normal", "low"] | None, AnyCase] = None
     loras: Repeatable = ()
+    add_loras: bool | None = None
     models: Repeatable = ()
 
     def caller(self, name: str) -> Caller:
@@ -74,7 +83,9 @@ class _Key(BaseModel):
             priority = "normal"
         loras = self._allowed("loras")
         models = self._allowed("models")
-        return Caller(name, is_admin, self.max_queued, priority, loras, models, self.share)
+        return Caller(
+            name, is_admin, self.max_queued, priority, loras, models, self.share, self.add_loras
+        )
 
     def _allowed(self, field: str) -> frozenset[str] | None:
         """Return the names in a list. An empty list allows none, and no list (None) allows all."""

@@ -9,7 +9,7 @@ from ..api.catalog import ServedModel
 from ..api.config import ConfigError
 from ..api.errors import ServiceError
 from ..api.shared_cards import plan_together
-from .loras import Loras
+from .loras.library import Loras
 from .models import Models, ModelState
 from .warm_up import WarmUp
 

@@ -24,6 +24,7 @@ from .grpc_api import SERVICE, GrpcApi
 from .http_server import HttpServer
 from .jobs.queue import Jobs
 from .jobs.store import JobStore
+from .loras.manager import LoraManager
 from .service import Service
 from .topology import Readiness, Topology
 from .tracing.startup import open_tracer
@@ -86,6 +87,7 @@ class GatewayServer:
         self._upkeep_task: asyncio.Task[None] | None = None
         self._reported_catalog = self.service.models.catalog
         self._admin = Admin(self.service, self._link)
+        self._loras = LoraManager(self.service)
         self._health = health.aio.HealthServicer()
 
     async def start(self, port: int) -> int:
@@ -197,7 +199,7 @@ class GatewayServer:
         self.jobs = Jobs(self.service, store, self._config)
         stack.push_async_callback(self.jobs.close)
         # Only now have the stored jobs claimed the versions of adapters and models that they need.
-        self.service.loras.sweep(leftovers=True)
+        self.service.loras.sweep()
         self.service.models.forget_unused()
 
     def _serve_http(self, stack: AsyncExitStack) -> None:
@@ -213,7 +215,7 @@ class GatewayServer:
             from .http.app import make_app  # FastAPI takes half a second to import
             from .http.origin import KeepOrigin
 
-            app = make_app(service, self.jobs, self._credentials, config, self._port)
+            app = make_app(service, self.jobs, self._loras, self._credentials, config, self._port)
             api = KeepOrigin(app, service.tracer, self._credentials)
             tls = self._credentials.tls
             server = HttpServer(api, config.host, config.http_port, max_connections, tls)
@@ -236,7 +238,9 @@ class GatewayServer:
     ) -> tuple[grpc.aio.Server, int]:
         config = self._config
         credentials = self._credentials
-        api = GrpcApi(self.service, self.jobs, self._admin, credentials, config.send_timeout)
+        api = GrpcApi(
+            self.service, self.jobs, self._admin, self._loras, credentials, config.send_timeout
+        )
         cap = ("grpc.max_allowed_incoming_connections", self.service.calls.max_connections)
         server = grpc.aio.server(
             handlers=[api.handler()],

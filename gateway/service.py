@@ -18,7 +18,8 @@ from .calls import Calls
 from .credentials import Credentials
 from .generation import Generation, SharedParts
 from .keys import Caller
-from .loras import Loras
+from .loras.library import Loras
+from .loras.limits import LoraLimits
 from .metrics import Metrics
 from .model_changes import ModelChanges
 from .models import Models, ModelState
@@ -59,7 +60,8 @@ class Service:
         self._job_holds = 0
 
         self.models = Models(catalog)
-        self.loras = Loras(config.max_lora_mib << 20)
+        self.loras = Loras()
+        self.lora_limits = LoraLimits(config, self.loras, self.share_of)
         self.uploads = Uploads(config.max_upload_mib << 20, self.share_of)
         self.quotas = Quotas(config, self.share_of)
         self.calls = Calls(
@@ -161,11 +163,7 @@ class Service:
         """
         info = model.info
         if request.use_lora:
-            # An added adapter that the request names is valid only if it holds a version of it.
-            # The others that the caller sees are listed for the sake of an error's message.
-            needs_version = lora_weights(request).keys() - set(info.loras)
-            others = [name for name in self.lora_names(caller, model) if name not in needs_version]
-            info = replace(info, loras=(*added_loras, *others))
+            info = replace(info, loras=self._valid_loras(request, caller, model, added_loras))
         check_priority(request, caller)
 
         def check() -> GenerateRequest:
@@ -253,20 +251,29 @@ class Service:
             if self._keys is not None:
                 notices.append(self._keys.fault)
             if caller.models is None:  # a change may name any model
-                notices += [self.changes.notice, self.changes.rejection]
+                notices += [self.changes.notice, self.changes.rejection, self.loras.index.notice]
             info.notices.extend(notice for notice in notices if notice)
         return info
-
-    def lora_names(self, caller: Caller, model: ModelState) -> list[str]:
-        return [name for name in self.loras.names(model.served) if caller.sees(name)]
 
     def lora_versions(
         self, request: GenerateRequest, caller: Caller, model: ModelState
     ) -> dict[str, str]:
-        """The current version of each added adapter that a request names."""
-        current = self.loras.versions(model.served)
-        names = [name for name in lora_weights(request) if name in current and caller.sees(name)]
-        return {name: current[name] for name in names}
+        """The current version of each added adapter that a new request names."""
+        names = lora_weights(request)
+        self.lora_limits.check_request(names, model.served, caller.name)
+        return self.loras.versions(names, model.served, caller)
+
+    def _valid_loras(
+        self, request: GenerateRequest, caller: Caller, model: ModelState, held: Collection[str]
+    ) -> tuple[str, ...]:
+        """The names that a request may give. An added one is valid only if a version is held."""
+        valid = [*held, *(name for name in model.info.loras if caller.sees(name))]
+        unknown = lora_weights(request).keys() - set(valid)
+        if unknown:  # the others are listed for the sake of the error's message
+            valid += [
+                name for name in self.loras.names(model.served, caller) if name not in unknown
+            ]
+        return tuple(dict.fromkeys(valid))
 
     def _may_start_jobs(self, model: ModelState) -> bool:
         if self.holds_back_jobs:

@@ -8,8 +8,9 @@ import platformdirs
 
 from ..api.catalog import ServedModel
 from ..api.config import Config, ConfigError
+from ..api.errors import DiskFull
 from .jobs.store import JobStore
-from .loras import Loras
+from .loras.index import LoraIndex
 
 ADVICE = "Give another folder with --state-dir, or serve without one with --no-keep-state"
 
@@ -34,7 +35,7 @@ def check_state_dir(config: Config) -> None:
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         JobStore(folder).close()
-        Loras(0).open(folder)
+        LoraIndex().open(folder)
     except OSError as error:
         raise ConfigError(f"cannot keep jobs in {folder}: {error.strerror}. {ADVICE}") from None
     except ConfigError as error:
@@ -45,12 +46,14 @@ def prepare_loras(config: Config, models: Sequence[ServedModel]) -> None:
     """Decide which stored adapters these models get, and raise ConfigError if a name is taken.
 
     The default folder serves whichever model next uses its port, so there a model's adapters wait
-    for its return. In a folder that the operator chose, they pass to its successor.
+    for its weights. In a folder that the operator chose, they pass to its successor.
     """
     if config.state_dir is None:
         return
-    loras = Loras(0)
-    loras.open(config.state_dir)
-    if config.state_dir == default_state_dir(config.port):
-        loras.set_aside_unless_served(models)
-    loras.check_models(models)
+    index = LoraIndex()
+    index.open(config.state_dir)
+    try:
+        index.set_follows_weights(config.state_dir == default_state_dir(config.port))
+    except DiskFull as error:
+        raise ConfigError(f"cannot write to {index.folder}: {error}. {ADVICE}") from None
+    index.check_models(models)

@@ -13,7 +13,7 @@ from ..api.options import DENOISE, OPTIONS, STAGES
 from ..api.request import default_settings
 from ..protos.v1 import api_pb2
 from .keys import Caller
-from .loras import Loras
+from .loras.library import Loras
 from .models import ModelState
 from .scheduling.fleet import Fleet
 from .scheduling.lease import Lease
@@ -26,6 +26,7 @@ NO_GPU = (
     "torch was built for it; otherwise load the model with --device cpu"
 )
 EVERYONE = Caller()
+MOST_LORA_NAMES = 50
 
 
 class Status:
@@ -60,6 +61,7 @@ class Status:
             family=model.info.family,
             defaults=rows[model].defaults,
             loras=rows[model].loras,
+            lora_count=rows[model].lora_count,
             options=rows[model].options,
             schedulers=rows[model].schedulers,
             models=rows.values(),
@@ -97,7 +99,9 @@ class Status:
     def _model_row(self, model: ModelState, caller: Caller) -> api_pb2.ModelStatus:
         row = self._model_state(model)
         row.MergeFrom(self._description(model))
-        row.loras.extend(name for name in self._loras.names(model.served) if caller.sees(name))
+        lora_names = self._loras.names(model.served, caller)
+        row.loras.extend(lora_names[:MOST_LORA_NAMES])
+        row.lora_count = len(lora_names)
         return row
 
     def _description(self, model: ModelState) -> api_pb2.ModelStatus:

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 Changes = dict[str, list[Change]]  # by component
 
 SECOND_PASS_KEY = ":second pass"  # no request can name it, since a colon ends a name there
+UNCOUNTED_TEXT_BYTES = 256 << 10
 EXPERTS = {"high": "transformer", "low": "transformer_2"}
 # Wan2.2's LoRAs come as a file for each expert. Their keys are equal, so only their names differ.
 EXPERT_IN_NAME = re.compile(r"(high|low)[ _-]?noise")
@@ -72,7 +74,11 @@ class AdapterFile:
 
     @property
     def nbytes(self) -> int:
-        return sum(adapter.nbytes for adapter in self.by_component.values())
+        """What it takes on this rank. The text that is kept with it counts only if it is long."""
+        tensor_bytes = sum(adapter.nbytes for adapter in self.by_component.values())
+        texts = [*self.header, *self.header.values(), *self.unused]
+        text_bytes = sum(sys.getsizeof(text) for text in texts)
+        return tensor_bytes + max(text_bytes - UNCOUNTED_TEXT_BYTES, 0)
 
     @property
     def changed_layers(self) -> int:

@@ -6,14 +6,18 @@ never from what a library makes of them. Changing how they are made would fail e
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 
 from ..api.lora import LoraOption
 from ..api.weights import FIXED_LORAS, SECOND_PASS_LORA, named_lora
+from ..loader.errors import CheckpointError
 from ..loader.files.checkpoint import read_json
 from ..loader.files.choice import WEIGHTS, is_index
 from ..loader.files.contents import FileContent
 from ..loader.files.hub import Source
+from ..loader.files.wrapped import unwrap
+from .families.components import Role
 from .lora import experts_named
 from .model import Model
 from .pipeline_index import SETTINGS_FILE
@@ -36,6 +40,35 @@ def weight_digests(model: Model) -> dict[str, str]:
     if second_pass_lora is not None:
         contents[SECOND_PASS_LORA] = _adapter(model, second_pass_lora)
     return {name: _digest(content) for name, content in contents.items()}
+
+
+def lineage_of(model: Model) -> tuple[str, ...]:
+    """Digests that say which model this is, whatever its quantization, VAE and encoders are.
+
+    One is of the denoisers' weights as they are loaded. The other is of the pipeline's own
+    denoisers, so it stays the same when `--component` swaps in a quantized file.
+    """
+    denoisers = model.family.named(Role.DENOISER)
+    loaded = [_weight_files(model.sources[name]) for name in denoisers]
+    own = [_own_denoiser(model, name) for name in denoisers]
+    return tuple(dict.fromkeys([_digest(loaded), _digest(own)]))
+
+
+def _own_denoiser(model: Model, name: str) -> object:
+    """The weights of a pipeline's own denoiser, or their place if they are not at hand."""
+    source = model.own_source(name)
+    if source.repo is None and source.exists():
+        with suppress(CheckpointError, OSError):  # a copy that is replaced need not be sound
+            weights = _weight_files(source)
+            if weights:
+                return weights
+    return str(source)
+
+
+def _weight_files(source: Source) -> list[str]:
+    inner, _ = unwrap(source)
+    paths = [path for path in inner.files() if path.suffix in WEIGHTS]
+    return [FileContent.of(inner, path).quick_digest() for path in paths]
 
 
 def _component(model: Model, name: str) -> list[object]:

@@ -18,6 +18,7 @@ from starlette.staticfiles import StaticFiles
 from ...api.config import Config
 from ..credentials import Credentials
 from ..jobs.queue import Jobs
+from ..loras.manager import LoraManager
 from ..service import Service
 from .errors import ErrorBody, error_response, from_validation_errors, status_response
 from .fields import Fields
@@ -25,6 +26,7 @@ from .guard import Guard
 from .images import image_routes
 from .info import info_routes
 from .jobs import job_routes
+from .loras import lora_routes
 from .models import model_routes
 from .videos import video_routes
 
@@ -51,7 +53,12 @@ class _App(FastAPI):
 
 
 def make_app(
-    service: Service, jobs: Jobs, credentials: Credentials, config: Config, grpc_port: int
+    service: Service,
+    jobs: Jobs,
+    loras: LoraManager,
+    credentials: Credentials,
+    config: Config,
+    grpc_port: int,
 ) -> FastAPI:
     app = _App(
         title="Quadtone",
@@ -85,6 +92,7 @@ def make_app(
         image_routes(service),
         video_routes(service, jobs),
         job_routes(service, jobs),
+        lora_routes(service, loras),
         model_routes(service),
         info_routes(service, grpc_port),
     ]

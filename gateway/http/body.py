@@ -15,12 +15,16 @@ MAX_FORM_PARTS = 200
 MAX_JSON_VALUES = 100_000  # once parsed, a value takes many times its length in memory
 
 
-async def read_body(request: Request) -> dict[str, object]:
+def refuse_compression(request: Request) -> None:
     compression = request.headers.get("content-encoding", "identity")
     if compression.lower() != "identity":
         raise InvalidRequest(
             f"the body has Content-Encoding {compression:.20}; send it without compression"
         )
+
+
+async def read_body(request: Request) -> dict[str, object]:
+    refuse_compression(request)
     content_type = request.headers.get("content-type", "")
     media_type = content_type.partition(";")[0].strip().lower()
     if media_type == "multipart/form-data":

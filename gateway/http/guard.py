@@ -70,6 +70,7 @@ class Guard:
         try:
             async with self.service.calls.open(caller.name):
                 connection.has_call = True
+                exchange.goes_to_disk = _is_lora_upload(scope)
                 exchange.reserve(int(headers.get("content-length", 0)))
                 await self.app(scope, exchange.receive, exchange.send)
         except ServiceError as error:
@@ -117,6 +118,10 @@ def _is_public(path: str) -> bool:
     return path in ("/", "/health") or path.startswith("/static/")
 
 
+def _is_lora_upload(scope: Scope) -> bool:
+    return bool(scope["method"] == "PUT" and scope["path"].startswith("/v1/loras/"))
+
+
 def _is_cross_origin(headers: Headers) -> bool:
     # Sec-Fetch-Site is right even behind a proxy that changes Host. But browsers send it only to
     # HTTPS addresses and to localhost.
@@ -155,6 +160,7 @@ class _Exchange:
     def __init__(self, receive: Receive, send: Send, service: Service, timeout: float) -> None:
         self.key = ""  # the caller's, once that is known
         self.response_started = False
+        self.goes_to_disk = False  # such a body takes no memory, and its route limits its size
         self._receive = receive
         self._send = send
         self._service = service
@@ -167,6 +173,8 @@ class _Exchange:
 
     def reserve(self, size: int) -> None:
         """Hold `size` bytes of the budget in all, until `close`."""
+        if self.goes_to_disk:
+            return
         if size > MAX_REQUEST_BYTES:
             raise UploadTooLarge(f"the body is larger than the limit of {MAX_REQUEST_BYTES} bytes")
         if size > self._reserved_bytes:

@@ -217,7 +217,7 @@ class Jobs:
                 request=settings,
                 model=model.name,
                 model_id=model.served.id,
-                weights=weights_used_by(settings, has_control, model.served.weights),
+                weights=weights_used_by(settings, has_control, model.served.weights, versions),
                 lora_versions=versions,
             )
             return await self._accept(request, job, caller, identity)

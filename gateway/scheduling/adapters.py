@@ -5,13 +5,14 @@ from contextlib import aclosing
 
 from ...api.errors import Damaged, Unavailable, error_named
 from ...protos.internal.stage_pb2 import LoadRequest, LoadResponse
-from ..loras import StoredLora
+from ..loras.files import StoredLora
 from .lease import Lease
 
 
 async def send_adapter(lease: Lease, lora: StoredLora, cache_bytes: int) -> LoadResponse:
     """Have the leased replica load an adapter. To make room it may drop any but the task's own."""
     task = lease.task
+    description = await lora.read_description()
     was_sent = False
     damage: Damaged | None = None
 
@@ -19,10 +20,11 @@ async def send_adapter(lease: Lease, lora: StoredLora, cache_bytes: int) -> Load
         nonlocal was_sent, damage
         keep = [needed.name for needed in task.loras]
         yield LoadRequest(
-            lora=lora.lora.SerializeToString(),
+            lora=description.SerializeToString(),
             limit=cache_bytes,
             keep=keep,
             key_share=task.key_share,
+            largest=task.largest_adapter,
         )
         try:
             async with aclosing(lora.read()) as chunks:

@@ -27,7 +27,7 @@ from ...protos.internal.stage_pb2 import LoadResponse, StepDone
 from ...protos.link import StageLink
 from ...protos.v1.api_pb2 import GenerateRequest, Preview
 from ...protos.wire import WireError
-from ..loras import StoredLora
+from ..loras.files import StoredLora
 from ..metrics import Metrics
 from ..models import ModelState
 from ..topology import Replica
@@ -101,11 +101,11 @@ class Router:
         task.keeps_the_model = True
         await self._with_retries(task, replica.stage, partial(self._switcher.unload, parts))
 
-    async def try_lora(self, model: ModelState, lora: StoredLora) -> list[LoadResponse]:
-        """Have one replica of each stage load an adapter, which checks it against the model."""
-        task = OutputTask("new adapter", model, GenerateRequest(), priority="high", loras=[lora])
+    async def try_lora(self, task: OutputTask) -> list[LoadResponse]:
+        """Have one replica of each stage load a task's adapter, which checks it."""
+        [lora] = task.loras
         load = partial(self._send_adapter, lora)
-        return [await self._with_retries(task, stage, load) for stage in model.info.stages]
+        return [await self._with_retries(task, stage, load) for stage in task.model.info.stages]
 
     async def _run_stages(self, task: OutputTask) -> bytes:
         result: HeldResult | None = None
@@ -172,7 +172,7 @@ class Router:
                 task.needs_whole_card.add(stage)
             except Unavailable as error:
                 log.warning("%s: lost a %s worker: %s", task.name, stage, error)
-                if task.workers_lost >= self._config.max_tries:
+                if task.workers_lost >= (task.max_tries or self._config.max_tries):
                     cause = self._fleet.topology.last_faults.get(lease.pool, error)
                     raise GaveUp(
                         f"gave up after losing a worker {task.workers_lost} times, "

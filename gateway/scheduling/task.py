@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ...protos.internal.stage_pb2 import KeyShare
 from ...protos.v1.api_pb2 import GenerateRequest, Preview, Progress
-from ..loras import StoredLora
+from ..loras.files import StoredLora
 from ..models import ModelState
 from ..topology import Replica
 from .snapshots import SnapshotFile
@@ -45,6 +45,10 @@ class OutputTask:
     keeps_the_model: bool = False  # it needs the replica, but neither a model nor the GPUs
     parent: "OutputTask | None" = None  # the task that this one draws a preview of
     needs_whole_card: set[str] = field(default_factory=set)  # stages that ran out of memory
+
+    # Limits on the trial of an adapter that a key adds for itself.
+    max_tries: int | None = None  # in place of the config's
+    largest_adapter: int = 0  # the bytes that it may take on a worker. 0 means any
 
     # Its progress.
     has_started: bool = False  # whether it has had a denoiser. Until then it counts as queued

@@ -161,27 +161,31 @@ class FetchResponse(_message.Message):
     def __init__(self, size: _Optional[int] = ..., crc32: _Optional[int] = ..., chunk: _Optional[bytes] = ...) -> None: ...
 
 class LoadRequest(_message.Message):
-    __slots__ = ("lora", "limit", "keep", "chunk", "key_share")
+    __slots__ = ("lora", "limit", "keep", "chunk", "key_share", "largest")
     LORA_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     KEY_SHARE_FIELD_NUMBER: _ClassVar[int]
+    LARGEST_FIELD_NUMBER: _ClassVar[int]
     lora: bytes
     limit: int
     keep: _containers.RepeatedScalarFieldContainer[str]
     chunk: bytes
     key_share: KeyShare
-    def __init__(self, lora: _Optional[bytes] = ..., limit: _Optional[int] = ..., keep: _Optional[_Iterable[str]] = ..., chunk: _Optional[bytes] = ..., key_share: _Optional[_Union[KeyShare, _Mapping]] = ...) -> None: ...
+    largest: int
+    def __init__(self, lora: _Optional[bytes] = ..., limit: _Optional[int] = ..., keep: _Optional[_Iterable[str]] = ..., chunk: _Optional[bytes] = ..., key_share: _Optional[_Union[KeyShare, _Mapping]] = ..., largest: _Optional[int] = ...) -> None: ...
 
 class LoadResponse(_message.Message):
-    __slots__ = ("failure_kind", "failure", "changed", "unused")
+    __slots__ = ("failure_kind", "failure", "changed", "unused", "memory_bytes")
     FAILURE_KIND_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     CHANGED_FIELD_NUMBER: _ClassVar[int]
     UNUSED_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     failure_kind: str
     failure: str
     changed: _containers.RepeatedScalarFieldContainer[int]
     unused: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, failure_kind: _Optional[str] = ..., failure: _Optional[str] = ..., changed: _Optional[_Iterable[int]] = ..., unused: _Optional[_Iterable[str]] = ...) -> None: ...
+    memory_bytes: int
+    def __init__(self, failure_kind: _Optional[str] = ..., failure: _Optional[str] = ..., changed: _Optional[_Iterable[int]] = ..., unused: _Optional[_Iterable[str]] = ..., memory_bytes: _Optional[int] = ...) -> None: ...

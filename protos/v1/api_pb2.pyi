@@ -174,7 +174,7 @@ class InfoRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("ready", "model", "family", "defaults", "workers", "loras", "queued", "running", "restarts", "notices", "version", "options", "schedulers", "draining", "jobs", "replicas", "paused", "models", "slowdowns", "signs_outputs")
+    __slots__ = ("ready", "model", "family", "defaults", "workers", "loras", "lora_count", "queued", "running", "restarts", "notices", "version", "options", "schedulers", "draining", "jobs", "replicas", "paused", "models", "slowdowns", "signs_outputs")
     class RestartsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -188,6 +188,7 @@ class InfoResponse(_message.Message):
     DEFAULTS_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     LORAS_FIELD_NUMBER: _ClassVar[int]
+    LORA_COUNT_FIELD_NUMBER: _ClassVar[int]
     QUEUED_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     RESTARTS_FIELD_NUMBER: _ClassVar[int]
@@ -208,6 +209,7 @@ class InfoResponse(_message.Message):
     defaults: GenerateRequest
     workers: _containers.RepeatedCompositeFieldContainer[Worker]
     loras: _containers.RepeatedScalarFieldContainer[str]
+    lora_count: int
     queued: int
     running: int
     restarts: _containers.ScalarMap[str, int]
@@ -222,10 +224,10 @@ class InfoResponse(_message.Message):
     models: _containers.RepeatedCompositeFieldContainer[ModelStatus]
     slowdowns: _containers.RepeatedScalarFieldContainer[str]
     signs_outputs: bool
-    def __init__(self, ready: _Optional[bool] = ..., model: _Optional[str] = ..., family: _Optional[str] = ..., defaults: _Optional[_Union[GenerateRequest, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., loras: _Optional[_Iterable[str]] = ..., queued: _Optional[int] = ..., running: _Optional[int] = ..., restarts: _Optional[_Mapping[str, int]] = ..., notices: _Optional[_Iterable[str]] = ..., version: _Optional[str] = ..., options: _Optional[_Iterable[str]] = ..., schedulers: _Optional[_Iterable[str]] = ..., draining: _Optional[bool] = ..., jobs: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., paused: _Optional[int] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., slowdowns: _Optional[_Iterable[str]] = ..., signs_outputs: _Optional[bool] = ...) -> None: ...
+    def __init__(self, ready: _Optional[bool] = ..., model: _Optional[str] = ..., family: _Optional[str] = ..., defaults: _Optional[_Union[GenerateRequest, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., loras: _Optional[_Iterable[str]] = ..., lora_count: _Optional[int] = ..., queued: _Optional[int] = ..., running: _Optional[int] = ..., restarts: _Optional[_Mapping[str, int]] = ..., notices: _Optional[_Iterable[str]] = ..., version: _Optional[str] = ..., options: _Optional[_Iterable[str]] = ..., schedulers: _Optional[_Iterable[str]] = ..., draining: _Optional[bool] = ..., jobs: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., paused: _Optional[int] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., slowdowns: _Optional[_Iterable[str]] = ..., signs_outputs: _Optional[bool] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
-    __slots__ = ("name", "aliases", "family", "state", "error", "defaults", "options", "schedulers", "loras", "queued", "running", "replicas", "switches", "loads", "version")
+    __slots__ = ("name", "aliases", "family", "state", "error", "defaults", "options", "schedulers", "loras", "lora_count", "queued", "running", "replicas", "switches", "loads", "version")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ALIASES_FIELD_NUMBER: _ClassVar[int]
     FAMILY_FIELD_NUMBER: _ClassVar[int]
@@ -235,6 +237,7 @@ class ModelStatus(_message.Message):
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     SCHEDULERS_FIELD_NUMBER: _ClassVar[int]
     LORAS_FIELD_NUMBER: _ClassVar[int]
+    LORA_COUNT_FIELD_NUMBER: _ClassVar[int]
     QUEUED_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
@@ -250,13 +253,14 @@ class ModelStatus(_message.Message):
     options: _containers.RepeatedScalarFieldContainer[str]
     schedulers: _containers.RepeatedScalarFieldContainer[str]
     loras: _containers.RepeatedScalarFieldContainer[str]
+    lora_count: int
     queued: int
     running: int
     replicas: int
     switches: int
     loads: int
     version: str
-    def __init__(self, name: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., family: _Optional[str] = ..., state: _Optional[str] = ..., error: _Optional[str] = ..., defaults: _Optional[_Union[GenerateRequest, _Mapping]] = ..., options: _Optional[_Iterable[str]] = ..., schedulers: _Optional[_Iterable[str]] = ..., loras: _Optional[_Iterable[str]] = ..., queued: _Optional[int] = ..., running: _Optional[int] = ..., replicas: _Optional[int] = ..., switches: _Optional[int] = ..., loads: _Optional[int] = ..., version: _Optional[str] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., family: _Optional[str] = ..., state: _Optional[str] = ..., error: _Optional[str] = ..., defaults: _Optional[_Union[GenerateRequest, _Mapping]] = ..., options: _Optional[_Iterable[str]] = ..., schedulers: _Optional[_Iterable[str]] = ..., loras: _Optional[_Iterable[str]] = ..., lora_count: _Optional[int] = ..., queued: _Optional[int] = ..., running: _Optional[int] = ..., replicas: _Optional[int] = ..., switches: _Optional[int] = ..., loads: _Optional[int] = ..., version: _Optional[str] = ...) -> None: ...
 
 class Replica(_message.Message):
     __slots__ = ("stage", "replica", "state", "leaving", "request_id", "seconds", "step", "steps", "pool", "models")
@@ -512,32 +516,36 @@ class ScaleResponse(_message.Message):
     def __init__(self, replicas: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Lora(_message.Message):
-    __slots__ = ("name", "files", "version", "model")
+    __slots__ = ("name", "files", "version", "model", "owner")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     name: str
     files: _containers.RepeatedCompositeFieldContainer[LoraFile]
     version: str
     model: str
-    def __init__(self, name: _Optional[str] = ..., files: _Optional[_Iterable[_Union[LoraFile, _Mapping]]] = ..., version: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
+    owner: str
+    def __init__(self, name: _Optional[str] = ..., files: _Optional[_Iterable[_Union[LoraFile, _Mapping]]] = ..., version: _Optional[str] = ..., model: _Optional[str] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class LoraFile(_message.Message):
-    __slots__ = ("name", "size", "weight", "expert", "config", "config_is_shared")
+    __slots__ = ("name", "size", "weight", "expert", "config", "config_is_shared", "sha256")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     EXPERT_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     CONFIG_IS_SHARED_FIELD_NUMBER: _ClassVar[int]
+    SHA256_FIELD_NUMBER: _ClassVar[int]
     name: str
     size: int
     weight: float
     expert: str
     config: bytes
     config_is_shared: bool
-    def __init__(self, name: _Optional[str] = ..., size: _Optional[int] = ..., weight: _Optional[float] = ..., expert: _Optional[str] = ..., config: _Optional[bytes] = ..., config_is_shared: _Optional[bool] = ...) -> None: ...
+    sha256: str
+    def __init__(self, name: _Optional[str] = ..., size: _Optional[int] = ..., weight: _Optional[float] = ..., expert: _Optional[str] = ..., config: _Optional[bytes] = ..., config_is_shared: _Optional[bool] = ..., sha256: _Optional[str] = ...) -> None: ...
 
 class AddLoraRequest(_message.Message):
     __slots__ = ("lora", "chunk")
@@ -548,33 +556,83 @@ class AddLoraRequest(_message.Message):
     def __init__(self, lora: _Optional[_Union[Lora, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
 
 class AddLoraResponse(_message.Message):
-    __slots__ = ("lora", "unused")
+    __slots__ = ("lora", "unused", "notice")
     LORA_FIELD_NUMBER: _ClassVar[int]
     UNUSED_FIELD_NUMBER: _ClassVar[int]
+    NOTICE_FIELD_NUMBER: _ClassVar[int]
     lora: Lora
     unused: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, lora: _Optional[_Union[Lora, _Mapping]] = ..., unused: _Optional[_Iterable[str]] = ...) -> None: ...
+    notice: str
+    def __init__(self, lora: _Optional[_Union[Lora, _Mapping]] = ..., unused: _Optional[_Iterable[str]] = ..., notice: _Optional[str] = ...) -> None: ...
 
 class RemoveLoraRequest(_message.Message):
-    __slots__ = ("name", "model")
+    __slots__ = ("name", "model", "owner")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     name: str
     model: str
-    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
+    owner: str
+    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class RemoveLoraResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("notice",)
+    NOTICE_FIELD_NUMBER: _ClassVar[int]
+    notice: str
+    def __init__(self, notice: _Optional[str] = ...) -> None: ...
 
 class ListLorasRequest(_message.Message):
-    __slots__ = ("model",)
+    __slots__ = ("model", "owner", "limit", "after")
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
     model: str
-    def __init__(self, model: _Optional[str] = ...) -> None: ...
+    owner: str
+    limit: int
+    after: str
+    def __init__(self, model: _Optional[str] = ..., owner: _Optional[str] = ..., limit: _Optional[int] = ..., after: _Optional[str] = ...) -> None: ...
 
 class ListLorasResponse(_message.Message):
-    __slots__ = ("loras",)
+    __slots__ = ("loras", "total", "next")
     LORAS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    NEXT_FIELD_NUMBER: _ClassVar[int]
     loras: _containers.RepeatedCompositeFieldContainer[Lora]
-    def __init__(self, loras: _Optional[_Iterable[_Union[Lora, _Mapping]]] = ...) -> None: ...
+    total: int
+    next: str
+    def __init__(self, loras: _Optional[_Iterable[_Union[Lora, _Mapping]]] = ..., total: _Optional[int] = ..., next: _Optional[str] = ...) -> None: ...
+
+class GetLoraRequest(_message.Message):
+    __slots__ = ("name", "model", "owner")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    model: str
+    owner: str
+    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., owner: _Optional[str] = ...) -> None: ...
+
+class GetLoraResponse(_message.Message):
+    __slots__ = ("lora",)
+    LORA_FIELD_NUMBER: _ClassVar[int]
+    lora: Lora
+    def __init__(self, lora: _Optional[_Union[Lora, _Mapping]] = ...) -> None: ...
+
+class FetchLoraRequest(_message.Message):
+    __slots__ = ("name", "model", "owner")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    model: str
+    owner: str
+    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., owner: _Optional[str] = ...) -> None: ...
+
+class FetchLoraResponse(_message.Message):
+    __slots__ = ("lora", "chunk")
+    LORA_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    lora: Lora
+    chunk: bytes
+    def __init__(self, lora: _Optional[_Union[Lora, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...

@@ -100,6 +100,16 @@ class QuadtoneServiceStub:
                 request_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.ListLorasRequest.SerializeToString,
                 response_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.ListLorasResponse.FromString,
                 _registered_method=True)
+        self.GetLora = channel.unary_unary(
+                '/quadtone.v1.QuadtoneService/GetLora',
+                request_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.GetLoraRequest.SerializeToString,
+                response_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.GetLoraResponse.FromString,
+                _registered_method=True)
+        self.FetchLora = channel.unary_stream(
+                '/quadtone.v1.QuadtoneService/FetchLora',
+                request_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.FetchLoraRequest.SerializeToString,
+                response_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.FetchLoraResponse.FromString,
+                _registered_method=True)
 
 
 class QuadtoneServiceServicer:
@@ -177,21 +187,35 @@ class QuadtoneServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def AddLora(self, request_iterator, context):
-        """Adds an adapter, or replaces the one of that name, once every stage has checked it. For admins.
+        """Adds an adapter, or replaces the one of that name, once every stage has checked it. An admin's is shared, and any other key's is its own.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RemoveLora(self, request, context):
-        """Removes an added adapter. Accepted requests keep it. For admins.
+        """Removes one of the caller's own adapters, or for an admin anyone's. Requests that were accepted with it keep it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListLoras(self, request, context):
-        """Lists the adapters that the caller may use.
+        """Lists a page of the adapters that the caller may use, or for an admin of any key's.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetLora(self, request, context):
+        """Describes one adapter.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FetchLora(self, request, context):
+        """Streams the files of one of the caller's own adapters, or for an admin of any added one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -264,6 +288,16 @@ def add_QuadtoneServiceServicer_to_server(servicer, server):
                     servicer.ListLoras,
                     request_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.ListLorasRequest.FromString,
                     response_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.ListLorasResponse.SerializeToString,
+            ),
+            'GetLora': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetLora,
+                    request_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.GetLoraRequest.FromString,
+                    response_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.GetLoraResponse.SerializeToString,
+            ),
+            'FetchLora': grpc.unary_stream_rpc_method_handler(
+                    servicer.FetchLora,
+                    request_deserializer=quadtone_dot_protos_dot_v1_dot_api__pb2.FetchLoraRequest.FromString,
+                    response_serializer=quadtone_dot_protos_dot_v1_dot_api__pb2.FetchLoraResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -618,6 +652,60 @@ class QuadtoneService:
             '/quadtone.v1.QuadtoneService/ListLoras',
             quadtone_dot_protos_dot_v1_dot_api__pb2.ListLorasRequest.SerializeToString,
             quadtone_dot_protos_dot_v1_dot_api__pb2.ListLorasResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetLora(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quadtone.v1.QuadtoneService/GetLora',
+            quadtone_dot_protos_dot_v1_dot_api__pb2.GetLoraRequest.SerializeToString,
+            quadtone_dot_protos_dot_v1_dot_api__pb2.GetLoraResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FetchLora(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/quadtone.v1.QuadtoneService/FetchLora',
+            quadtone_dot_protos_dot_v1_dot_api__pb2.FetchLoraRequest.SerializeToString,
+            quadtone_dot_protos_dot_v1_dot_api__pb2.FetchLoraResponse.FromString,
             options,
             channel_credentials,
             insecure,

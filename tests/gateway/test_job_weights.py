@@ -16,7 +16,7 @@ from quadtone.cluster.checks import check_models
 from quadtone.loader.files import stamps
 from quadtone.protos.v1.api_pb2 import GenerateRequest
 from quadtone.workers.model import Model
-from quadtone.workers.weight_digests import weight_digests
+from quadtone.workers.weight_digests import lineage_of, weight_digests
 from support.adapters import factors, linears, saved
 from support.fake_stage import INFO, FakeStage
 from support.serving import failure, fake_model, serving, until
@@ -103,6 +103,7 @@ def test_a_moved_copy_with_other_ranks_and_defaults_has_the_same_weights(tiny_fl
     [second] = check_models(load_config(model=str(copy), device="cpu", **settings))
     assert second.id != first.id
     assert second.weights == first.weights
+    assert second.lineage == first.lineage != ()
     assert {"transformer", "text_encoder_2", "tokenizer", "vae"} < first.weights.keys()
 
 
@@ -126,6 +127,29 @@ def test_what_makes_other_weights(tiny_flux, tmp_path):
     assert changed_weights(with_lora, digests(tiny_flux, lora=f"{lora}:0.5")) == ["fixed LoRAs"]
     moved = shutil.move(lora, tmp_path / "b.safetensors")
     assert digests(tiny_flux, lora=str(moved)) == with_lora
+
+
+def test_a_models_lineage_outlasts_its_quantization_and_vae(tiny_flux, tmp_path):
+    def lineage(folder, **settings):
+        model = Model(ModelOptions(model=str(folder), **settings))
+        model.pin()
+        return set(lineage_of(model))
+
+    first = lineage(tiny_flux)
+    other = shutil.copytree(tiny_flux, tmp_path / tiny_flux.name)
+    fine_tune(other / "vae")
+    assert lineage(other) == lineage(tiny_flux, quantization="fp8") == first
+    fine_tune(other / "transformer")
+    assert not lineage(other) & first
+    swapped = {"component": f"transformer={other / 'transformer'}"}
+    assert lineage(tiny_flux, **swapped) & first
+
+    weightless = shutil.copytree(
+        tiny_flux, tmp_path / "weightless", ignore=shutil.ignore_patterns("diffusion*")
+    )
+    shutil.copytree(tiny_flux / "vae", weightless / "vae", dirs_exist_ok=True)
+    original = {"component": f"transformer={tiny_flux / 'transformer'}"}
+    assert lineage(weightless, **swapped) & lineage(weightless, **original)
 
 
 def test_the_digests_that_waiting_jobs_hold_never_change():

@@ -160,7 +160,7 @@ def test_a_key_is_held_to_its_role_priority_adapters_and_queue(tmp_path):
         for call in (
             lambda: bob.scale(denoise=2),
             lambda: bob.add_lora("x", lora),
-            lambda: bob.remove_lora("x"),
+            lambda: bob.remove_lora("x", owner="ann"),
         ):
             assert failure(call)[0] == StatusCode.PERMISSION_DENIED
         for call in (bob.generate, bob.submit):

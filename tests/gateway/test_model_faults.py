@@ -10,9 +10,9 @@ import pytest
 
 from quadtone.api.errors import ServiceError, Unavailable
 from quadtone.gateway.keys import Caller
-from quadtone.gateway.loras import Loras
+from quadtone.gateway.loras.index import LoraIndex
+from quadtone.gateway.loras.matching import SHARED, Entry
 from quadtone.gateway.scheduling import fleet
-from quadtone.protos.v1.api_pb2 import Lora
 from support.fake_stage import INFO
 from support.serving import fake_model
 from support.simulated_world import World, run_simulated
@@ -186,26 +186,19 @@ def test_an_unexpected_error_ends_a_change_and_a_limited_admin_is_not_told_of_it
 
 def test_adapters_stay_with_their_model_when_the_config_gains_or_loses_its_list(tmp_path):
     def restarted_with(*models):
-        loras = Loras(100)
-        loras.open(tmp_path)
-        loras.follow_models(models)
-        return loras
-
-    async def add(loras, name, model):
-        async def chunks():
-            yield b"x"
-
-        lora = Lora(name=name, files=[{"name": "a.safetensors", "size": 1}])
-        async with loras.receive(lora, model, chunks()) as stored:
-            loras.publish(stored.lora, model)
+        index = LoraIndex()
+        index.open(tmp_path)
+        index.follow_models(models)
+        return index
 
     b_alone = fake_model("b", info=replace(INFO, name="b"), is_listed=False)
-    asyncio.run(add(restarted_with(A, B), "first", B))
-    asyncio.run(add(restarted_with(b_alone), "second", b_alone))
+    restarted_with(A, B).set_entry(B, SHARED, "first", Entry("1"))
+    restarted_with(b_alone).set_entry(b_alone, SHARED, "second", Entry("2"))
     for models in ((A, B), (B, A), (A,), (A, B)):
-        loras = restarted_with(*models)
-        assert not loras.versions(A)
-        assert set(loras.versions(B)) == {"first", "second"}
+        index = restarted_with(*models)
+        assert not index.entries(A, SHARED)
+        if B in models:
+            assert set(index.entries(B, SHARED)) == {"first", "second"}
 
 
 @pytest.mark.parametrize("seed", range(2))

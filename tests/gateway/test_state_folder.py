@@ -1,5 +1,6 @@
 """Where `quadtone serve` keeps its state, and what a drain does when it keeps none."""
 
+import json
 import socket
 import stat
 from dataclasses import replace
@@ -28,11 +29,12 @@ def folder_of(**settings):
     return with_default_state_dir(load_config(**settings)).state_dir
 
 
-def serving_as_the_command(info, **settings):
+def serving_as_the_command(info, lineage=(), **settings):
     config = with_default_state_dir(load_config(**settings))
     check_state_dir(config)
-    prepare_loras(config, [ServedModel.alone(info, ModelOptions())])
-    return serving(info=info, port=config.port, state_dir=config.state_dir)
+    model = replace(ServedModel.alone(info, ModelOptions()), lineage=lineage)
+    prepare_loras(config, [model])
+    return serving(models=[model], port=config.port, state_dir=config.state_dir)
 
 
 def test_each_host_and_port_has_a_private_folder(state_home, monkeypatch):
@@ -88,13 +90,57 @@ def test_another_model_on_the_port_gets_none_of_the_last_ones_adapters(tmp_path)
         assert client.generate("p", seed=1, use_lora="style").data == expected
 
 
+def test_adapters_follow_the_weights_and_not_the_folders_name(tmp_path, caplog):
+    port = free_port()
+    file = tmp_path / "style.safetensors"
+    file.write_text("strokes")
+    with serving_as_the_command(INFO, ("base",), port=port) as (_, client, _):
+        client.add_lora("style", file)
+
+    with serving_as_the_command(INFO, ("another",), port=port) as (_, client, _):
+        assert list(client.info().loras) == ["ink"]
+        [notice] = client.info().notices
+        assert "for other models or other weights" in notice
+        assert notice in caplog.text
+        client.add_lora("wash", file)
+
+    renamed = replace(INFO, name="renamed")
+    for info, lineage, expected in [
+        (INFO, ("quantized", "base"), "style"),
+        (renamed, ("base",), "style"),
+        (INFO, ("another",), "wash"),
+    ]:
+        with serving_as_the_command(info, lineage, port=port) as (_, client, _):
+            assert list(client.info().loras) == ["ink", expected]
+            assert client.generate("p", use_lora=expected).data
+
+
+@pytest.mark.parametrize("format_version", [1, 2])
+def test_an_older_index_is_tied_to_the_weights_that_first_get_it(tmp_path, format_version):
+    port = free_port()
+    file = tmp_path / "style.safetensors"
+    file.write_text("strokes")
+    with serving_as_the_command(INFO, port=port) as (_, client, _):
+        versions = {"style": client.add_lora("style", file).lora.version}
+    older = {
+        1: {"format_version": 1, "loras": versions},
+        2: {"format_version": 2, "models": {"": versions}, "unlisted_name": INFO.name},
+    }
+    (folder_of(port=port) / "loras/index.json").write_text(json.dumps(older[format_version]))
+    for weights, names in [("base", ["style"]), ("another", []), ("base", ["style"])]:
+        with serving_as_the_command(INFO, (weights,), port=port) as (_, client, _):
+            assert list(client.info().loras) == ["ink", *names]
+            assert client.generate("p", use_lora=names).data
+
+
 def test_in_a_chosen_folder_adapters_pass_to_the_next_model(tmp_path):
     file = tmp_path / "style.safetensors"
     file.write_text("strokes")
     settings = {"port": 0, "state_dir": tmp_path / "chosen"}
-    with serving_as_the_command(INFO, **settings) as (_, client, _):
+    with serving_as_the_command(INFO, ("base",), **settings) as (_, client, _):
         client.add_lora("style", file)
-    with serving_as_the_command(replace(INFO, name="other"), **settings) as (_, client, _):
+    other = replace(INFO, name="other")
+    with serving_as_the_command(other, ("another",), **settings) as (_, client, _):
         assert list(client.info().models[0].loras) == ["ink", "style"]
 
 

@@ -20,6 +20,9 @@ from ..errors import WorkerBroken
 if TYPE_CHECKING:
     from ..parallel.group import ReplicaGroup
 
+# Adapters that change nothing in a stage take almost no room there, but callers can add any number.
+MOST_WEIGHTLESS = 1000
+
 
 class HeldAdapters:
     """Keeps the most recently used adapters in the engine, within a limit of bytes.
@@ -35,9 +38,10 @@ class HeldAdapters:
         self._engine = engine
         self._group = group
         # Each adapter's size, the least recently used first.
-        # One that changes nothing in this stage is not here, and so is never evicted.
+        # One that changes nothing in this stage is in `_weightless` instead, in the same order.
         self._sizes: OrderedDict[str, int] = OrderedDict()
-        self._users: dict[str, set[str]] = {}  # for each of those, the keys that have used it
+        self._weightless: OrderedDict[str, None] = OrderedDict()
+        self._users: dict[str, set[str]] = {}  # for each in `_sizes`, the keys that have used it
         self._shares: dict[str, float] = {}  # by key
         self._owners: dict[str, str] = {}  # the id of the model that each was loaded for
         self.model_id = ""  # of the model that the engine runs now
@@ -56,6 +60,8 @@ class HeldAdapters:
             if name in self._sizes:
                 self._sizes.move_to_end(name)
                 self._users[name].add(key.name)
+            elif name in self._weightless:
+                self._weightless.move_to_end(name)
 
     def load(self, request: LoadRequest, data: bytes) -> LoadResponse:
         """Load an adapter on every rank, or on none.
@@ -79,6 +85,11 @@ class HeldAdapters:
         if self._group is not None:
             size = self._group.largest(size)
             refusal = self._group.any_text(refusal)
+        if not refusal and 0 < request.largest < size:
+            refusal = (
+                f"{InvalidRequest.__name__} lora '{lora.name}' takes {size} bytes once it is "
+                f"loaded, and the key's share of lora_cache_mib is {request.largest}"
+            )
 
         if report is None or refusal:
             if report is not None:
@@ -90,8 +101,12 @@ class HeldAdapters:
         if size:
             self._sizes[name] = size
             self._users[name] = {request.key_share.name}
+        else:
+            self._weightless[name] = None
         self._make_room(request, [*request.keep, name], 0)
-        return LoadResponse(changed=report.changed, unused=report.unused)
+        if len(self._weightless) > MOST_WEIGHTLESS:
+            self._remove(next(iter(self._weightless)))
+        return LoadResponse(changed=report.changed, unused=report.unused, memory_bytes=size)
 
     def _add_to_engine(self, name: str, lora: Lora, data: bytes) -> AdapterReport:
         if len(data) != sum(file.size for file in lora.files):
@@ -139,6 +154,7 @@ class HeldAdapters:
     def _remove(self, name: str) -> None:
         self._sizes.pop(name, None)
         self._users.pop(name, None)
+        self._weightless.pop(name, None)
         del self._owners[name]
         self._engine.remove_adapter(name)
 

@@ -26,10 +26,10 @@ export function makeHelp(name, field, control) {
 }
 
 // Adapters come and go while the page is open.
-export function showAdapters(input, names) {
+export function showAdapters(input, names, count) {
   const field = input.closest(".field");
   field.hidden = !names.length && !input.value;
-  input.placeholder = someOf(names);
+  input.placeholder = someOf(names, count);
 
   const shownNames = [...(input.list?.options ?? [])].map((option) => option.value);
   if (shownNames.join() === names.join()) return;

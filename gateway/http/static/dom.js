@@ -27,8 +27,8 @@ export function onSingleClick(button, action) {
 export const title = (name) => name[0].toUpperCase() + name.slice(1).replaceAll("_", " ");
 
 // There may be hundreds of models or adapters.
-export function someOf(names) {
+export function someOf(names, count = names.length) {
   const first = names.slice(0, 3).join(", ");
-  if (names.length <= 3) return first;
-  return `${first} and ${names.length - 3} more`;
+  if (count <= 3) return first;
+  return `${first} and ${count - 3} more`;
 }

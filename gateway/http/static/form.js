@@ -23,7 +23,7 @@ export function followModel(latest) {
     buildForm();
     restoreDraft();
   }
-  showAdapters(form.elements.use_lora, latest.loras);
+  showAdapters(form.elements.use_lora, latest.loras, latest.lora_count);
 }
 
 // Returns the request's entries, as submit.js takes them. What is left empty takes its default.
