@@ -57,8 +57,9 @@ def generate(
         from .like import Like
 
         like = Like.read(like_file)
-        prompt, options = like.request(prompt, request_flags.options() | source.request_options)
-        like.configure(source, options)
+        given = request_flags.options() | source.request_options
+        prompt, options = like.request(prompt, given)
+        like.configure(source, given)
         output = output or like.default_output()
     if prompt is None:
         raise ValueError("the prompt is missing; give one, or give --like FILE")

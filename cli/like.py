@@ -78,13 +78,13 @@ class Like:
         self._ask_for_missing(options)
         return options.pop("prompt"), options
 
-    def configure(self, source: ModelSource, options: Mapping[str, Any]) -> None:
-        """Have a model of our own compute as the file says, unless a flag or the config says."""
+    def configure(self, source: ModelSource, given: Mapping[str, Any]) -> None:
+        """Give a model of our own the file's options. Flags and the config win over them."""
         metadata = self.file.metadata
         say(f"Using the settings of {self.path}, made by the model {shown(metadata.get('model'))}")
         if source.is_remote:
             return
-        self._ask_for_model_and_loras(source, options)
+        self._ask_what_to_load(source, given)
         already_set = source.config.model_fields_set
         taken = {
             name: metadata[name]
@@ -161,16 +161,24 @@ class Like:
                 f"Give {' and '.join(missing)}"
             )
 
-    def _ask_for_model_and_loras(self, source: ModelSource, options: Mapping[str, Any]) -> None:
+    def _ask_what_to_load(self, source: ModelSource, given: Mapping[str, Any]) -> None:
         config = source.config
-        model = self.file.metadata.get("model")
+        metadata = self.file.metadata
+        model = metadata.get("model")
         if "model" not in config.model_fields_set and model != config.model:
             raise ValueError(
                 f"--like {self.path} was made by the model {shown(model)}, and a file cannot "
                 "choose what is loaded. Name the model with --model, or use --server"
             )
+        # An enhancer may be a download of its own.
+        if metadata.get("enhance") and "enhance" not in given and not config.load_enhancer:
+            raise ValueError(
+                f"--like {self.path} was made with a prompt enhancer. Give --enhance to load it"
+            )
+        if "use_lora" in given:
+            return
         loaded = {adapter.name for adapter in config.adapters}
-        for item in options.get("use_lora", ()):
+        for item in metadata.get("use_lora", ()):
             name = item.partition(":")[0]
             if name not in loaded:
                 raise ValueError(

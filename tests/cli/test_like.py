@@ -117,6 +117,7 @@ def test_a_file_names_nothing_to_read_or_load(server):
     )
     assert "inputs" not in metadata("out.png")
     assert 'made by the model "x/y"' in refusal(path, "--in-process")
+    assert "Give --enhance" in refusal(forged(enhance=True), "--in-process")
     assert 'needs the LoRA "../a"' in refusal(forged(use_lora=["../a"]), "--in-process")
 
 
