@@ -14,6 +14,7 @@ from quadtone.cli.main import app
 from quadtone.client import AsyncClient
 from quadtone.gateway.loras import manager
 from quadtone.gateway.loras.matching import SHARED, Entry
+from quadtone.workers.errors import WorkerBroken
 from quadtone.workers.rpc import adapters
 from support.fake_stage import FakeStage
 from support.keys import keys_file
@@ -245,6 +246,20 @@ def test_uploads_wait_their_turn_and_only_a_few_are_in_progress(with_keys, file)
         job.result()
         assert [upload.result().lora.name for upload in uploads] == list("abcd")
         assert loads_when_served[0] <= 1
+
+
+def test_an_upload_that_breaks_a_worker_is_tried_on_no_other(with_keys, file):
+    tries = []
+
+    class Breaking(FakeStage):
+        def add_adapter(self, name, files):
+            tries.append(name)
+            raise WorkerBroken("scripted")
+
+    with with_keys(engine=Breaking, max_tries=3) as server:
+        assert failure(server.shop.add_lora, "style", file("x"))[0] == StatusCode.ABORTED
+        assert len(tries) == 1
+        assert names(server.shop) == [("ink", "")]
 
 
 def test_a_worker_keeps_few_adapters_that_change_nothing_there(with_keys, file, monkeypatch):

@@ -1,19 +1,25 @@
 """An adapter that is uploaded to loaded stages gives the result that it does as `--lora`."""
 
+import hashlib
+import io
 import json
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 from quadtone.api.lora import versioned
+from quadtone.client import Client
 from quadtone.client.upload import Upload
 from quadtone.protos.internal.stage_pb2 import LoadRequest
 from quadtone.workers.rpc.adapters import HeldAdapters
 from support.adapters import factors, linears, saved
 from support.compiling import compiled_with
 from support.flux import REQUEST
+from support.keys import keys_file
+from support.serving import in_process
 from support.stages import assert_differs, assert_matches, generate, load_stages
 
 ASK = {"prompt": "a cat", "seed": 1, **REQUEST, "steps": 2}
@@ -52,6 +58,24 @@ def test_it_equals_the_same_file_at_the_start_and_leaves_other_requests_alone(
     assert_matches(adapted, generate(load_stages(tiny_flux, lora=[file], **options), ASK))
     assert_differs(adapted, before)
     assert torch.equal(generate(stages, ASK)["latents"], before["latents"])
+
+
+def test_an_output_names_a_keys_own_adapter_and_not_its_owner(tiny_flux, tmp_path):
+    tensors = factors(linears(tiny_flux))[0]
+    shared = saved(tmp_path / "shared.safetensors", tensors)
+    own = saved(tmp_path / "own.safetensors", {key: 2 * value for key, value in tensors.items()})
+    keys = keys_file(tmp_path, boutique={"loras": [], "add_loras": True})
+    with (
+        in_process(model=str(tiny_flux), lora=f"ink={shared}", keys_file=keys) as address,
+        Client(address, token="boutique") as client,
+    ):
+        version = client.add_lora("ink", own).lora.version
+        data = client.generate(**ASK, use_lora="ink").data
+    metadata = " ".join(map(str, Image.open(io.BytesIO(data)).info.values()))
+    assert hashlib.sha256(Path(own).read_bytes()).hexdigest() in metadata
+    assert '"ink"' in metadata
+    for private in ("boutique", version, "shared.safetensors"):
+        assert private not in metadata
 
 
 def test_a_config_beside_the_file_counts_as_it_does_on_disk(tiny_flux, tmp_path):
