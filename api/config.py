@@ -176,7 +176,7 @@ class Config(ModelSettings):
         4096
     )
     lora_storage_mib: Annotated[
-        int, Field(ge=0, description="The room that all keys' own LoRAs may take.")
+        int, Field(ge=0, description="Disk space for all keys' own LoRAs.")
     ] = 16384
     max_loras: Annotated[
         int, Field(ge=0, description="The number of their own LoRAs that all keys may store.")

@@ -183,7 +183,7 @@ class Client(_Connection):
     def loras(
         self, timeout: float | None = 30, *, model: str | None = None, owner: str = ""
     ) -> list[pb.Lora]:
-        """The adapters that this key may use, or else the key `owner`'s, where "*" means all."""
+        """List the adapters that this key may use, or those of `owner`. "*" means all keys."""
         request = pb.ListLorasRequest(model=model, owner=owner)
         loras: list[pb.Lora] = []
         while True:

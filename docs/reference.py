@@ -47,10 +47,18 @@ def _command_row(name: str, command: Any) -> Row:
     flags = []
     for parameter in command.params:
         if parameter.param_type_name == "argument":
-            usage.append(parameter.metavar or parameter.name.upper())
+            usage.append(_argument(parameter))
         elif parameter.name not in command.headings and parameter.name != "verbose":
             flags.append("/".join(parameter.opts))
     return [_code(" ".join(usage)), _code(" ".join(flags)), command.short_help]
+
+
+def _argument(parameter: Any) -> str:
+    if parameter.metavar:
+        return parameter.metavar
+    if parameter.required:
+        return parameter.name.upper()
+    return f"[{parameter.name.upper()}]"
 
 
 def option_rows() -> Iterator[Row]:
