@@ -26,7 +26,7 @@ def anchors(page):
     }
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md", "CONTRIBUTING.md"])
 def test_links_and_anchors_resolve(page):
     broken = []
     for link in links(prose(page)):
