@@ -8,6 +8,9 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=quadtone/protos=protos \
 	--python_out=build/protos --pyi_out=build/protos --grpc_python_out=build/protos protos/*/*.proto
 
+# The tests start hundreds of processes, and each would compile our modules again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo gpu-wheels test test-slow ruff lint types generated protos protos-current
 
 install: $(INSTALLED)
@@ -33,8 +36,9 @@ gpu-wheels:
 test: $(INSTALLED)
 	$(PYTEST) -m 'not slow'
 
+# xdist would leave the files with the fewest tests until last, and those take the longest here.
 test-slow: $(INSTALLED)
-	$(PYTEST) -m slow
+	$(PYTEST) --no-loadscope-reorder -m slow
 
 # It installs nothing but ruff, so it can run before `make install`.
 ruff: | $(BIN)/pip
