@@ -171,13 +171,13 @@ def main() -> None:
     rows = []
     for name, report in reports.items():
         added = [ours - off for ours, off in zip(seconds[name], seconds["off"], strict=True)]
-        added_cpu = (report.cpu_seconds - reports["off"].cpu_seconds) / (rounds + 1)
+        cpu_seconds = report.cpu_seconds / (rounds + 1)
         rows.append(
             {
                 "Tracing": name,
                 "Median request, ms": f"{statistics.median(seconds[name]) * 1e3:.2f}",
                 "Median added, ms": f"{statistics.median(added) * 1e3:.2f}",
-                "Added CPU time, ms": f"{added_cpu * 1e3:.2f}",
+                "CPU time with export, ms": f"{cpu_seconds * 1e3:.2f}",
                 "OpenTelemetry modules": report.opentelemetry_modules,
             }
         )
