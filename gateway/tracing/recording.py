@@ -1,4 +1,8 @@
-"""The spans that are recorded, by OpenTelemetry's SDK. A thread of the SDK's sends them."""
+"""The spans that are recorded, and OpenTelemetry's SDK, which sends them from its own thread.
+
+A request only notes times and attributes. Its spans are handed to the SDK a moment later, several
+at once. That takes far less time than calling the SDK between stages, with the CPU's caches cold.
+"""
 
 import asyncio
 import logging
@@ -6,6 +10,8 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
+from contextvars import Context
+from functools import cached_property
 from importlib.metadata import version
 
 from opentelemetry import trace
@@ -18,57 +24,86 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from .sdk_log import capture_sdk_log
 from .settings import TracingSettings
-from .spans import FLUSH_SECONDS, Attributes, Span, Tracer
+from .spans import FLUSH_SECONDS, Attributes, AttributeValue, Span, Tracer
 
 log = logging.getLogger(__name__)
 
 W3C = TraceContextTextMapPropagator()
+HAND_OVER_SECONDS = 0.1
 
 
 class RecordingSpan(Span):
-    """One of the SDK's spans. Whatever is added after its end is dropped."""
+    """The notes for one span. `parent` is another span, or the headers that may name one."""
 
-    def __init__(self, tracer: trace.Tracer, span: trace.Span, log_prompts: bool) -> None:
+    def __init__(
+        self,
+        tracer: "RecordingTracer",
+        name: str,
+        parent: "RecordingSpan | Mapping[str, str]",
+        attributes: Attributes | None = None,
+        kind: trace.SpanKind = trace.SpanKind.INTERNAL,
+    ) -> None:
         self._tracer = tracer
-        self._span = span
-        self._log_prompts = log_prompts
+        self._name = name
+        self._parent = parent
+        self._kind = kind
+        self._attributes: dict[str, AttributeValue] = dict(attributes or {})
+        self._events: list[tuple[str, Attributes, int]] = []
+        self._error: str | None = None
+        self._start_ns = time.time_ns()
+        self._end_ns = self._start_ns
 
     def child(self, name: str, attributes: Attributes | None = None) -> Span:
-        parent = trace.set_span_in_context(self._span)
-        span = self._tracer.start_span(name, parent, attributes=attributes)
-        return RecordingSpan(self._tracer, span, self._log_prompts)
+        return RecordingSpan(self._tracer, name, self, attributes)
 
     def add_finished_child(self, name: str, seconds: float) -> None:
-        parent = trace.set_span_in_context(self._span)
-        start_time = time.time_ns() - int(seconds * 1e9)
-        self._tracer.start_span(name, parent, start_time=start_time).end()
+        child = RecordingSpan(self._tracer, name, self)
+        child._start_ns -= int(seconds * 1e9)
+        child.end()
 
     def set(self, attributes: Attributes) -> None:
-        if self._span.is_recording():
-            self._span.set_attributes(attributes)
+        self._attributes.update(attributes)
 
     def add_event(self, name: str, attributes: Attributes) -> None:
-        if self._span.is_recording():
-            self._span.add_event(name, attributes)
+        self._events.append((name, attributes, time.time_ns()))
 
     def fail(self, code: str, message: str = "") -> None:
-        if not self._span.is_recording():
-            return
         if code == "CANCELLED":  # which is nobody's error
-            self._span.set_attribute("quadtone.cancelled", True)
+            self._attributes["quadtone.cancelled"] = True
             return
-        self._span.set_attribute("error.type", code)
-        if not self._log_prompts:  # a library's error may quote the prompt
-            message = code
-        self._span.set_status(trace.StatusCode.ERROR, message)
+        self._attributes["error.type"] = code
+        self._error = code
+        if message and self._tracer.log_prompts:  # a library's error may quote the prompt
+            self._error = message
 
     def context_headers(self) -> dict[str, str]:
         headers: dict[str, str] = {}
-        W3C.inject(headers, trace.set_span_in_context(self._span))
+        W3C.inject(headers, trace.set_span_in_context(self._sdk_span))
         return headers
 
     def end(self) -> None:
-        self._span.end()
+        self._end_ns = time.time_ns()
+        self._tracer.hand_over_soon(self)
+
+    def hand_over(self) -> None:
+        """Give the SDK this span, which has ended."""
+        span = self._sdk_span
+        span.set_attributes(self._attributes)
+        for name, attributes, time_ns in self._events:
+            span.add_event(name, attributes, time_ns)
+        if self._error is not None:
+            span.set_status(trace.StatusCode.ERROR, self._error)
+        span.end(self._end_ns)
+
+    @cached_property
+    def _sdk_span(self) -> trace.Span:
+        """The SDK's span, which has the ids. A child needs those before this one has ended."""
+        if isinstance(self._parent, RecordingSpan):
+            context = trace.set_span_in_context(self._parent._sdk_span)
+        else:
+            context = W3C.extract(self._parent)
+        sdk_tracer = self._tracer.sdk_tracer
+        return sdk_tracer.start_span(self._name, context, self._kind, start_time=self._start_ns)
 
 
 class RecordingTracer(Tracer):
@@ -78,20 +113,29 @@ class RecordingTracer(Tracer):
 
     def __init__(self, settings: TracingSettings, log_prompts: bool) -> None:
         capture_sdk_log()
-        self._log_prompts = log_prompts
+        self.log_prompts = log_prompts
         self._provider = TracerProvider(resource=_resource(), shutdown_on_exit=False)
         for name in settings.exporters:
             exporter = _exporter(name, settings.protocol)
             self._provider.add_span_processor(BatchSpanProcessor(exporter))
-        self._tracer = self._provider.get_tracer("quadtone")
+        self.sdk_tracer = self._provider.get_tracer("quadtone")
+        self._ended: list[RecordingSpan] = []  # those that the SDK has yet to get
+        self._loop = asyncio.get_running_loop()
 
     def request_span(self, headers: Mapping[str, str], attributes: Attributes) -> Span:
-        return self._start("request", trace.SpanKind.SERVER, headers, attributes)
+        return RecordingSpan(self, "request", headers, attributes, trace.SpanKind.SERVER)
 
     def job_span(self, headers: Mapping[str, str], attributes: Attributes) -> Span:
-        return self._start("job", trace.SpanKind.CONSUMER, headers, attributes)
+        return RecordingSpan(self, "job", headers, attributes, trace.SpanKind.CONSUMER)
+
+    def hand_over_soon(self, span: RecordingSpan) -> None:
+        if not self._ended:
+            # An empty context, or the SDK's warnings would be logged with this caller's id.
+            self._loop.call_later(HAND_OVER_SECONDS, self._hand_over, context=Context())
+        self._ended.append(span)
 
     async def close(self) -> None:
+        self._hand_over()
         # The SDK waits 30 s for a dead collector. A daemon thread can be left behind.
         flushing = threading.Thread(target=self._provider.shutdown, daemon=True)
         flushing.start()
@@ -99,11 +143,11 @@ class RecordingTracer(Tracer):
         if flushing.is_alive():
             log.warning("tracing: the collector did not take the last spans")
 
-    def _start(
-        self, name: str, kind: trace.SpanKind, headers: Mapping[str, str], attributes: Attributes
-    ) -> Span:
-        span = self._tracer.start_span(name, W3C.extract(headers), kind, attributes)
-        return RecordingSpan(self._tracer, span, self._log_prompts)
+    def _hand_over(self) -> None:
+        spans = self._ended
+        self._ended = []
+        for span in spans:
+            span.hand_over()
 
 
 def _resource() -> Resource:
