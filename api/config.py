@@ -21,7 +21,7 @@ from .config_errors import ConfigError as ConfigError
 from .config_file import expand, merge, read_settings
 from .files import refuse_url
 from .model_entry import OWN_KEYS, ModelEntry, ModelSettings, check_names
-from .model_options import AnyCase, Flag, ModelOptions
+from .model_options import AnyCase, Flag, ModelOptions, Repeatable
 from .options import STAGES
 from .pools import Pool, plan_pools, pool_names
 from .stage_config import SHORTHANDS, Count, StageConfig
@@ -42,6 +42,25 @@ class Limits(BaseModel):
     frames: Annotated[Cap, Field(description="The most frames in a video.")] = None
     steps: Annotated[Cap, Field(description="The most denoising steps.")] = None
     count: Annotated[Cap, Field(description="The most outputs of one request.")] = None
+
+
+class CallbackConfig(BaseModel):
+    """Where jobs' callbacks may go, and how they are signed."""
+
+    model_config = ModelOptions.model_config
+
+    allow: Annotated[
+        Repeatable, Field(description="The URL prefixes that a job's callback_url may have.")
+    ] = ()
+    secret_file: Annotated[
+        File | None, Field(description="Holds the secret that signs callbacks, in base64.")
+    ] = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.allow and self.secret_file is None:
+            raise ValueError("allow needs a secret_file, because every callback is signed")
+        return self
 
 
 def _not_a_url(value: object) -> object:
@@ -125,6 +144,14 @@ class Config(ModelSettings):
     keep_state: Annotated[
         bool | None, ServerFlag("Keep the state folder. Default: yes, unless the port is 0.")
     ] = None
+    results: Annotated[
+        str | None, ServerFlag("Also write jobs' outputs here, such as s3://bucket/prefix.", "URL")
+    ] = None
+    link_lifetime: Annotated[
+        float,
+        Field(ge=1, le=7 * 86400, description="Seconds that a signed link to a result works."),
+    ] = 3600
+    callbacks: CallbackConfig = CallbackConfig()
     token_file: Annotated[
         File | None, ServerFlag("Require this bearer token. QUADTONE_TOKEN also gives it.", "FILE")
     ] = None
@@ -384,4 +411,5 @@ def _build(settings: dict[str, Any], file: Path | None, flags: dict[str, Any]) -
 
 
 def _explainer(file: Path | None = None, flags: Iterable[str] = ()) -> Explainer:
-    return Explainer(file, set(flags), TOP_KEYS, list(Limits.model_fields))
+    sections = {"limits": list(Limits.model_fields), "callbacks": list(CallbackConfig.model_fields)}
+    return Explainer(file, set(flags), TOP_KEYS, sections)

@@ -1,7 +1,7 @@
 """Puts the mistakes in a config in the user's terms."""
 
 import difflib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -31,7 +31,7 @@ class Explainer:
     file: Path | None
     flags: Collection[str]
     top_keys: Sequence[str]
-    limit_keys: Sequence[str]
+    section_keys: Mapping[str, Sequence[str]]  # of `limits` and `callbacks`
 
     def explain(self, error: ValidationError, within: Sequence[str] = ()) -> str:
         """Explain the first few mistakes. `within` is the path of the settings that were read."""
@@ -73,8 +73,8 @@ class Explainer:
     def _suggest_key(self, path: list[str], outer_keys: Sequence[str]) -> str | None:
         """Where a known key that is misplaced belongs, or else the closest key at its depth."""
         key = path[-1]
-        if path[0] == "limits" and len(path) == 2:
-            candidates = self.limit_keys
+        if path[0] in self.section_keys and len(path) == 2:
+            candidates = self.section_keys[path[0]]
         elif key in outer_keys:
             return key
         elif key in STAGES:

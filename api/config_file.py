@@ -99,7 +99,8 @@ def _tidy_value(key: str, value: object, known: Mapping[str, str]) -> object:
         return _tidy(value, known)
     if key == "models":
         return _tidy_models(value, known)
-    if key in ("component", "quantization", "offload", "limits") and isinstance(value, dict):
+    is_mapping = key in ("component", "quantization", "offload", "limits", "callbacks")
+    if is_mapping and isinstance(value, dict):
         return {
             name.lower().replace("-", "_"): item for name, item in value.items() if item is not None
         }
@@ -110,7 +111,7 @@ def _tidy_value(key: str, value: object, known: Mapping[str, str]) -> object:
         return ModelOptions.model_fields[key].default
     if key == "model" and value.lower() in ("demo", "demo-dense"):
         return value.lower()
-    is_time = key.endswith(("_timeout", "_after", "_retention"))
+    is_time = key.endswith(("_timeout", "_after", "_retention", "_lifetime"))
     if (key in ("gpu_share", "model_cache_gib") or is_time) and re.fullmatch(r"\d+,\d\d?", value):
         return value.replace(",", ".")
     if (key in ("max_queue", "model_cache_gib") or is_time) and re.fullmatch(

@@ -373,3 +373,12 @@ OPTIONS = {option.name: option for option in _ROWS}
 SWITCHES = tuple(option.name for option in _ROWS if option.kind is Kind.SWITCH)
 PICTURES = tuple(option.name for option in _ROWS if option.kind is Kind.PICTURE)
 FILES = tuple(option.name for option in _ROWS if option.kind in FILE_KINDS)
+
+
+def media_type(format: str) -> str:
+    """The Content-Type of an output in one of our formats."""
+    if format in STILL_FORMATS:
+        return f"image/{format}"
+    if format == "mp4":
+        return "video/mp4"
+    return "application/octet-stream"

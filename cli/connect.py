@@ -32,6 +32,7 @@ PRIVATE_SERVER = {
     "state_dir": None,
     "keep_state": False,
     "keys_file": None,
+    "results": None,
 }
 
 

@@ -43,6 +43,12 @@ def generate(
     detach: Annotated[
         bool, typer.Option("--detach", help="Submit a job to --server, and print its id.")
     ] = False,
+    callback_url: Annotated[
+        str | None, flag("With --detach, have the server call this when the job ends.", "URL")
+    ] = None,
+    job_metadata: Annotated[
+        list[str] | None, flag("With --detach, text for the job to carry.", "NAME=TEXT")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Make a picture or a video, with a running server or with workers started for it."""
@@ -71,6 +77,9 @@ def generate(
         raise ValueError(
             "--detach needs --server: a model that the command loads ends with the command"
         )
+    if (callback_url or job_metadata) and not detach:
+        raise ValueError("--callback-url and --job-metadata need --detach, which makes a job")
+    metadata = _parse_job_metadata(job_metadata or [])
     if not detach:
         check_writable(output, request.count)
 
@@ -85,7 +94,7 @@ def generate(
     source.load_enhancer_for([options.get("enhance")])
     with source.connect(check) as server, server.client() as client:
         if detach:
-            job = client.submit(prompt, **options)
+            job = client.submit(prompt, callback_url=callback_url, metadata=metadata, **options)
             if like:
                 say(f"With --detach, the output is not compared with {like.path}")
             print(json.dumps({"id": job.id}) if as_json else job.id)
@@ -101,6 +110,18 @@ def generate(
         workers = workers_json(client.info()) if as_json else []
     if as_json:  # while a model of our own runs, standard output is redirected
         print(json.dumps(report | {"workers": workers}))
+
+
+def _parse_job_metadata(items: list[str]) -> dict[str, str]:
+    metadata: dict[str, str] = {}
+    for item in items:
+        name, equals, text = item.partition("=")
+        if not equals:
+            raise ValueError(f"--job-metadata {item!r:.80} is not NAME=TEXT")
+        if name in metadata:
+            raise ValueError(f"--job-metadata gives {name!r:.80} twice")
+        metadata[name] = text
+    return metadata
 
 
 def save_result(result: "Result", output: Path | None) -> dict[str, Any]:

@@ -134,6 +134,8 @@ def _state(job: "Job") -> str:
         return "loading"
     if progress.stage == "storage":
         return "waits for room"
+    if progress.stage == "upload":
+        return "uploading"
     if not progress.steps:
         return job.state
     state = "paused" if progress.stage == "paused" else job.state

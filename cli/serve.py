@@ -46,6 +46,7 @@ def serve(
 
     # The quick checks come before the slow imports, so that a mistake is reported at once.
     from ..gateway.credentials import Credentials
+    from ..gateway.jobs.results import check_results
     from ..gateway.server import check_ports
     from ..gateway.tracing.startup import check_tracing
 
@@ -53,6 +54,7 @@ def serve(
     check_tracing()
     check_ports(config)
     check_state_dir(config)
+    check_results(config)
     if not config.models:
         log.info("Checking %s", config.model)
 

@@ -5,7 +5,7 @@ import os
 import secrets
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -85,11 +85,21 @@ class _Connection:
 
 
 def _submission(
-    prompt: str, idempotency_key: str | None, options: dict[str, Any]
+    request: pb.GenerateRequest,
+    idempotency_key: str | None,
+    callback_url: str | None,
+    metadata: Mapping[str, str] | None,
 ) -> pb.SubmitJobRequest:
     """Build a job's request. It always has a key, so that our own retries make no second job."""
-    key = idempotency_key or secrets.token_hex(16)
-    return pb.SubmitJobRequest(request=build_request(prompt, options), idempotency_key=key)
+    for name, value in (metadata or {}).items():
+        if not (isinstance(name, str) and isinstance(value, str)):
+            raise TypeError(f"metadata holds only text, but has {name!r:.80}: {value!r:.80}")
+    return pb.SubmitJobRequest(
+        request=request,
+        idempotency_key=idempotency_key or secrets.token_hex(16),
+        callback_url=callback_url,
+        metadata=metadata,
+    )
 
 
 class Client(_Connection):
@@ -130,12 +140,16 @@ class Client(_Connection):
         prompt: str,
         *,
         idempotency_key: str | None = None,
+        callback_url: str | None = None,
+        metadata: Mapping[str, str] | None = None,
         timeout: float | None = None,
         caller_request_id: str | None = None,
         **options: Any,
     ) -> Job:
         """Return once the server has stored the job. The same request and key give the same job."""
-        request = _submission(prompt, idempotency_key, options)
+        request = _submission(
+            build_request(prompt, options), idempotency_key, callback_url, metadata
+        )
         response = self._unary("SubmitJob", request, timeout, caller_request_id)
         return self.job(response.job.id)
 
@@ -294,11 +308,15 @@ class AsyncClient(_Connection):
         prompt: str,
         *,
         idempotency_key: str | None = None,
+        callback_url: str | None = None,
+        metadata: Mapping[str, str] | None = None,
         timeout: float | None = None,
         caller_request_id: str | None = None,
         **options: Any,
     ) -> AsyncJob:
-        request = _submission(prompt, idempotency_key, options)
+        request = _submission(
+            build_request(prompt, options), idempotency_key, callback_url, metadata
+        )
         response = await self._unary("SubmitJob", request, timeout, caller_request_id)
         return self.job(response.job.id)
 

@@ -58,7 +58,7 @@ class Progress:
 
     index: int  # of the output
     # queued, loading (its model), encode, denoise, paused or decode. A job is in "storage" while
-    # its key has no room for its results.
+    # its key has no room for its results, and in "upload" while they go to the server's bucket.
     stage: str
     queue_position: int  # while queued or paused; 1 is next
     step: int
@@ -73,6 +73,8 @@ class Progress:
             return "loading the model"
         if self.stage == "storage":
             return "waiting for room: delete some of this key's jobs, or let them expire"
+        if self.stage == "upload":
+            return "writing the result to the server's bucket"
         text = self.stage
         if self.steps:
             text += f" {self.step}/{self.steps}"

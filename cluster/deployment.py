@@ -24,8 +24,9 @@ from ..api.catalog import Catalog, ServedModel
 from ..api.config import Config
 from ..gateway.credentials import Credentials
 from ..gateway.topology import Readiness, Topology
-from ..gateway.tracing.settings import otel_variables, read_settings
+from ..gateway.tracing.settings import read_settings
 from ..gateway.tracing.spans import FLUSH_SECONDS
+from ..gateway.variables import gateway_variables
 from ..protos.transport import address
 from .capacity import Autoscaler, first_layout
 from .changes import ConfigChanges, Revision
@@ -68,7 +69,7 @@ class Deployment:
     ) -> None:
         self.config = config
         self.credentials = credentials
-        self._otel_variables = otel_variables()
+        self._gateway_variables = gateway_variables()
         self._is_tracing = read_settings() is not None
         name = f"quadtone-{secrets.token_hex(4)}"
         self.spec = DeploymentSpec(
@@ -279,7 +280,7 @@ class Deployment:
             spec.secret,
             spec.log_level,
             controller,
-            self._otel_variables,
+            self._gateway_variables,
         )
         self._changes.on_new_gateway()
         deadline = time.monotonic() + PORT_TIMEOUT_SECONDS

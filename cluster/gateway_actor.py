@@ -15,7 +15,7 @@ from ..gateway.controller_link import ControllerLost
 from ..gateway.credentials import Credentials
 from ..gateway.server import GatewayServer
 from ..gateway.topology import Readiness, Topology
-from ..gateway.tracing.settings import replace_otel_variables
+from ..gateway.variables import replace_gateway_variables
 from .liveness import POLL_SECONDS, RayProbe
 
 T = TypeVar("T")
@@ -67,10 +67,9 @@ class GatewayActor(GatewayServer):
         secret: str,
         log_level: int,
         controller: ActorHandle,
-        otel_variables: Mapping[str, str],
+        gateway_variables: Mapping[str, str],
     ) -> None:
-        # These may hold a collector's secret. In a `runtime_env`, Ray's dashboard would show it.
-        replace_otel_variables(otel_variables)
+        replace_gateway_variables(gateway_variables)
         self._controller_client = RayControllerClient(controller, config.heartbeat_timeout)
         self._probe = RayProbe.of_this_node()
         super().__init__(config, catalog, credentials, secret, log_level, self._controller_client)

@@ -9,6 +9,7 @@ from typing import Self
 from ..api.config import Config, ConfigError
 from ..api.errors import Unauthenticated
 from ..protos.transport import WRONG_TOKEN, bears, is_loopback, read_pem, read_token
+from .jobs.callback_settings import CallbackSettings
 from .keys import Caller, Keys, read_keys
 from .shares import default_share
 from .signing import Signer, read_signer
@@ -27,6 +28,7 @@ class Credentials:
     keys_file: Path | None = None
     public: bool = False  # whether other machines can call the server
     signer: Signer | None = None
+    callbacks: CallbackSettings = field(default_factory=CallbackSettings)
 
     @classmethod
     def read(cls, config: Config) -> Self:
@@ -46,7 +48,8 @@ class Credentials:
         tls = None
         if config.tls_key is not None and config.tls_cert is not None:
             tls = _read_tls(config.tls_key, config.tls_cert)
-        return cls(token, tls, keys_file, public, read_signer(config))
+        callbacks = CallbackSettings.read(config.callbacks)
+        return cls(token, tls, keys_file, public, read_signer(config), callbacks)
 
     @property
     def required(self) -> bool:

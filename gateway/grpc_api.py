@@ -28,6 +28,7 @@ from .admin import Admin
 from .credentials import Credentials
 from .jobs.queue import DEFAULT_PAGE_SIZE, Jobs
 from .jobs.store import Listing
+from .jobs.submission import Submission
 from .keys import Caller
 from .loras.manager import LARGEST_PAGE, LoraManager
 from .loras.upload import receive_declared
@@ -108,11 +109,12 @@ class GrpcApi:
                     await call.send(pb.GenerateResponse(progress=event))
 
     async def SubmitJob(self, request: pb.SubmitJobRequest, call: Call) -> None:
-        job = await self._jobs.submit(request.request, call.caller, request.idempotency_key)
+        submission = Submission(request.idempotency_key, request.callback_url, request.metadata)
+        job = await self._jobs.submit(request.request, call.caller, submission)
         await call.send(pb.SubmitJobResponse(job=job))
 
     async def GetJob(self, request: pb.GetJobRequest, call: Call) -> None:
-        job = await self._jobs.get(request.id, call.caller)
+        job = await self._jobs.describe(request.id, call.caller)
         await call.send(pb.GetJobResponse(job=job))
 
     async def WatchJob(self, request: pb.WatchJobRequest, call: Call) -> None:

@@ -28,6 +28,7 @@ class Metrics(Collector):
         self.paused = self._gauge("paused", "Running outputs that are paused")
         self.jobs = self._gauge("jobs", "Jobs that have not ended")
         self.disk_full = self._gauge("disk_full", "1 while new jobs cannot be stored")
+        self.results_down = self._gauge("results_down", "1 while --results cannot be written")
         self.keys_broken = self._gauge("keys_file_broken", "1 while the keys cannot be read")
         self.config_rejected = self._gauge(
             "config_rejected", "1 while an edit of the config is not applied"
@@ -42,6 +43,9 @@ class Metrics(Collector):
         )
         self.busy = self._counter("stage_busy_seconds", "Time that replicas have worked", ["stage"])
         self.steps = self._counter("steps", "Denoising steps", ["model"])
+        self.callbacks = self._counter(
+            "callback_tries", "Tries of callbacks, by the state that each led to", ["state"]
+        )
         self.pauses = self._counter("pauses", "Times that a denoise was paused or moved")
 
         self.latency = self._histogram(

@@ -173,9 +173,11 @@ class GatewayServer:
 
     def _is_drained(self) -> bool:
         quotas = self.service.quotas
-        if quotas.active:
+        if quotas.active or self.jobs.is_delivering:
             return False
-        return self._config.state_outlives_server or quotas.open_jobs == 0
+        if self._config.state_outlives_server:
+            return True
+        return quotas.open_jobs == 0 and not self.jobs.has_pending_callbacks
 
     def _readiness(self) -> Readiness:
         fleet = self.service.fleet
@@ -196,7 +198,7 @@ class GatewayServer:
         self.service.loras.check_models(self.service.models.catalog.models)
         store = await asyncio.to_thread(JobStore, folder)  # it locks the folder
         self.service.loras.follow_models(self.service.models.catalog.models)
-        self.jobs = Jobs(self.service, store, self._config)
+        self.jobs = Jobs(self.service, store, self._config, self._credentials.callbacks)
         stack.push_async_callback(self.jobs.close)
         # Only now have the stored jobs claimed the versions of adapters and models that they need.
         self.service.loras.sweep()

@@ -54,6 +54,7 @@ class Service:
         self.draining = False
         self.is_cut_off = False  # from its cluster, so that nothing lost would be replaced
         self.disk_fault = ""  # why jobs cannot be stored, for as long as that lasts
+        self.results_fault = ""  # the same for writing their outputs to the bucket
         self.tracer = Tracer()  # the server replaces it as it starts
         self._config = config
         self._keys = keys
@@ -92,6 +93,7 @@ class Service:
         self.metrics.paused.set_function(lambda: self.scheduler.paused)
         self.metrics.jobs.set_function(lambda: self.quotas.open_jobs)
         self.metrics.disk_full.set_function(lambda: bool(self.disk_fault))
+        self.metrics.results_down.set_function(lambda: bool(self.results_fault))
         self.metrics.keys_broken.set_function(lambda: bool(keys and keys.fault))
         self.metrics.config_rejected.set_function(lambda: bool(self.changes.rejection))
 
@@ -216,6 +218,12 @@ class Service:
         return self._job_holds > 0
 
     @property
+    def signing_fault(self) -> str:
+        if self.signer is None:
+            return ""
+        return self.signer.fault
+
+    @property
     def ready(self) -> bool:
         return self.fleet.ready and self.takes_traffic
 
@@ -243,11 +251,15 @@ class Service:
         info.jobs = self.quotas.jobs.used[caller.name]
         if self.disk_fault:
             info.notices.append(self.disk_fault)
+        if self.signing_fault:
+            info.notices.append(self.signing_fault)
+        if self.results_fault:
+            info.notices.append("jobs wait, because their results cannot be written to the bucket")
         if self.is_cut_off:
             info.notices.append("the gateway has lost touch with Ray or the controller")
         if caller.admin:
             info.jobs = self.quotas.open_jobs
-            notices = []
+            notices = [self.results_fault]
             if self._keys is not None:
                 notices.append(self._keys.fault)
             if caller.models is None:  # a change may name any model
@@ -276,7 +288,7 @@ class Service:
         return tuple(dict.fromkeys(valid))
 
     def _may_start_jobs(self, model: ModelState) -> bool:
-        if self.holds_back_jobs:
+        if self.holds_back_jobs or self.signing_fault:
             return False
         if self.draining and self._config.state_outlives_server:  # the next server will run them
             return False

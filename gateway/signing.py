@@ -40,14 +40,21 @@ class Signer:
     algorithm: str
     expires_at: datetime
 
+    @property
+    def fault(self) -> str:
+        """Why nothing can be signed until the server is restarted, if that is so."""
+        if datetime.now(UTC) <= self.expires_at:
+            return ""
+        return (
+            f"the certificate of --sign-cert expired on {self.expires_at:%Y-%m-%d}; "
+            "restart the server with a new one"
+        )
+
     def check(self, format: str) -> None:
         """Refuse a request whose outputs could not be signed, before the work is done."""
         check_signable(format)
-        if datetime.now(UTC) > self.expires_at:
-            raise CannotSign(
-                f"the certificate of --sign-cert expired on {self.expires_at:%Y-%m-%d}; "
-                "restart the server with a new one"
-            )
+        if self.fault:
+            raise CannotSign(self.fault)
 
     def sign(self, data: bytes, format: str, is_edit: bool = False) -> bytes:
         """Return a copy of a file with content credentials. This blocks, so call it on a thread."""

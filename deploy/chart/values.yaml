@@ -78,6 +78,7 @@ state:
 # Names of existing Secrets.
 secrets:
   apiToken: ""  # key `token`. Default: one is generated, and kept across upgrades. With `helm template`, name your own
+  callbacks: ""  # key `secret`, which signs the callbacks that config.callbacks.allow permits
   keys: ""  # key `keys.yaml`: named API keys, beside that token. A change needs no restart
   hubToken: ""  # key `token`, for gated models
   tls: ""  # keys `tls.crt` and `tls.key`. Default: no TLS

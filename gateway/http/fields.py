@@ -154,6 +154,10 @@ class SpecialFields(BaseModel):
     generator_device: str | None = Field(
         None, description="With a seed it must be cpu, where noise is always drawn."
     )
+    callback_url: str | None = Field(None, description="Gets a signed POST when the job ends.")
+    metadata: Annotated[dict[str, str] | None, BeforeValidator(parse_if_text)] = Field(
+        None, description="Your own names and texts, which the job carries."
+    )
 
 
 def _annotation_of(option: Option) -> object:

@@ -45,8 +45,8 @@ class Unsupported:
 UNSUPPORTED = (
     Unsupported(
         ("quality",),
-        "A model always runs its whole recipe. For a cheaper result, give fewer steps",
-        accepted=("auto", "standard", "hd", "high", "xhigh", "max", "lossless"),
+        "A model runs its whole recipe at every level. For a cheaper result, give fewer steps",
+        accepted=("auto", "low", "medium", "standard", "hd", "high", "xhigh", "max", "lossless"),
     ),
     Unsupported(
         ("style",),

@@ -75,6 +75,7 @@ def image_routes(service: Service) -> APIRouter:
 
 
 def _reply(service: Service, parsed: ParsedRequest, caller: Caller, event_prefix: str) -> Reply:
+    parsed.refuse_job_fields()
     _ask_for_still_picture(parsed.request, parsed.model.info)
     if parsed.response_format == "file":
         return file_reply(service, parsed, caller, f"image/{parsed.request.format}")

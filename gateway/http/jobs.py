@@ -8,14 +8,15 @@ from pydantic import AfterValidator
 from starlette.responses import FileResponse
 
 from ...api.messages import plain
-from ...api.options import STILL_FORMATS
+from ...api.options import media_type
 from ...protos.v1.api_pb2 import Preview
 from ..jobs.queue import DEFAULT_PAGE_SIZE, Jobs
 from ..jobs.store import Listing
+from ..jobs.submission import Submission
 from ..keys import Caller
 from ..service import Service
 from .reply import EVENT_STREAM, Reply, ResponseWriter, as_base64
-from .translate import OPENAPI_BODY, read_request
+from .translate import OPENAPI_BODY, ParsedRequest, read_request
 
 
 def _as_sent(header: str) -> str:
@@ -31,7 +32,6 @@ IdempotencyKey = Annotated[
     Header(description="The same request with the same key gives the same job."),
     AfterValidator(_as_sent),
 ]
-MEDIA_TYPES = {name: f"image/{name}" for name in STILL_FORMATS} | {"mp4": "video/mp4"}
 
 
 def job_routes(service: Service, jobs: Jobs) -> APIRouter:
@@ -40,7 +40,9 @@ def job_routes(service: Service, jobs: Jobs) -> APIRouter:
     @routes.post("", openapi_extra=OPENAPI_BODY)
     async def submit_job(http: Request, idempotency_key: IdempotencyKey = "") -> dict[str, object]:
         parsed = await read_request(http, service)
-        job = await jobs.submit(parsed.request, http.state.caller, idempotency_key)
+        job = await jobs.submit(
+            parsed.request, http.state.caller, submission_of(parsed, idempotency_key)
+        )
         return plain(job)
 
     @routes.get("")
@@ -52,7 +54,7 @@ def job_routes(service: Service, jobs: Jobs) -> APIRouter:
 
     @routes.get("/{id}")
     async def get_job(http: Request, id: str) -> dict[str, object]:
-        return plain(await jobs.get(id, http.state.caller))
+        return plain(await jobs.describe(id, http.state.caller))
 
     @routes.get("/{id}/events", response_class=Reply, status_code=200)
     async def watch_job(http: Request, id: str) -> Reply:
@@ -87,9 +89,13 @@ def job_routes(service: Service, jobs: Jobs) -> APIRouter:
     return routes
 
 
+def submission_of(parsed: ParsedRequest, idempotency_key: str) -> Submission:
+    return Submission(idempotency_key, parsed.callback_url, parsed.metadata)
+
+
 async def output_file(jobs: Jobs, id: str, index: int, caller: Caller) -> FileResponse:
     """Answer with the file of one of a job's outputs."""
     job, output = await jobs.output(id, index, caller)
     path = await jobs.checked_path(job, output, caller)
-    media_type = MEDIA_TYPES.get(output.format, "application/octet-stream")
-    return FileResponse(path, media_type=media_type, filename=f"{job.id}-{path.name}")
+    name = f"{job.id}-{path.name}"
+    return FileResponse(path, media_type=media_type(output.format), filename=name)

@@ -37,6 +37,15 @@ class ParsedRequest:
     model: ModelState
     stream: bool
     response_format: str | None
+    # These two are for jobs.
+    callback_url: str
+    metadata: dict[str, str]
+
+    def refuse_job_fields(self) -> None:
+        """Raise InvalidRequest if a request that is not a job has a field that only jobs take."""
+        for name, value in (("callback_url", self.callback_url), ("metadata", self.metadata)):
+            if value:
+                raise InvalidRequest(f"{name} applies only to a job; post it to /v1/jobs")
 
 
 async def read_request(http: Request, service: Service) -> ParsedRequest:
@@ -52,7 +61,12 @@ async def read_request(http: Request, service: Service) -> ParsedRequest:
     if not model.served.is_listed:  # all its names give one digest, for an idempotency key
         request.ClearField("model")
     return ParsedRequest(
-        request, model, stream=bool(fields.stream), response_format=fields.response_format
+        request,
+        model,
+        stream=bool(fields.stream),
+        response_format=fields.response_format,
+        callback_url=fields.callback_url or "",
+        metadata=fields.metadata or {},
     )
 
 

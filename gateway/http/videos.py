@@ -15,7 +15,7 @@ from ..jobs.queue import DEFAULT_PAGE_SIZE, Jobs
 from ..jobs.store import Listing
 from ..service import Service
 from .file_reply import file_reply
-from .jobs import IdempotencyKey, output_file
+from .jobs import IdempotencyKey, output_file, submission_of
 from .reply import Reply
 from .translate import OPENAPI_BODY, read_request
 
@@ -45,6 +45,8 @@ class Video(BaseModel):
     completed_at: int | None
     expires_at: int | None
     error: VideoError | None
+    metadata: dict[str, str]
+    url: str | None  # a signed link, on a server that has --results
 
 
 class Videos(BaseModel):
@@ -81,7 +83,9 @@ def video_routes(service: Service, jobs: Jobs) -> APIRouter:
     async def create_video(http: Request, idempotency_key: IdempotencyKey = "") -> Video:
         parsed = await read_request(http, service)
         _ask_for_video(parsed.request, parsed.model.info)
-        job = await jobs.submit(parsed.request, http.state.caller, idempotency_key)
+        job = await jobs.submit(
+            parsed.request, http.state.caller, submission_of(parsed, idempotency_key)
+        )
         return _as_video(job, parsed.model.info.frame_rate)
 
     @routes.post(
@@ -93,6 +97,7 @@ def video_routes(service: Service, jobs: Jobs) -> APIRouter:
     async def create_video_and_wait(http: Request) -> Reply:
         """Make one video, and answer with its file. It is not stored."""
         parsed = await read_request(http, service)
+        parsed.refuse_job_fields()
         _ask_for_video(parsed.request, parsed.model.info)
         return file_reply(service, parsed, http.state.caller, MP4)
 
@@ -114,7 +119,7 @@ def video_routes(service: Service, jobs: Jobs) -> APIRouter:
     async def get_video(http: Request, response: Response, id: str) -> Video:
         response.headers["openai-poll-after-ms"] = str(POLL_AFTER_MS)
         job = await find_video(http, id)
-        return as_video(http, job)
+        return as_video(http, await jobs.with_links(job))
 
     @routes.get("/{id}/content", response_class=FileResponse)
     async def download_video(
@@ -153,7 +158,9 @@ def _as_video(job: Job, frame_rate: int | None) -> Video:
     if job.error_code:
         error = VideoError(code=job.error_code, message=job.error)
     revised_prompt = None
+    url = None
     if job.outputs:
+        url = job.outputs[0].url or None
         revised_prompt = job.outputs[0].revised_prompt or None
     return Video(
         id=job.id,
@@ -169,6 +176,8 @@ def _as_video(job: Job, frame_rate: int | None) -> Video:
         completed_at=int(job.ended_at) or None,
         expires_at=int(job.expires_at) or None,
         error=error,
+        metadata=dict(job.metadata),
+        url=url,
     )
 
 

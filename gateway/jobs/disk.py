@@ -1,4 +1,4 @@
-"""Writing a job's files, and keeping some room on their disk in reserve."""
+"""Writing and checking a job's files, and keeping some room on their disk in reserve."""
 
 import errno
 import os
@@ -10,6 +10,8 @@ from pathlib import Path
 
 from ...api.errors import DiskFull
 from ...api.files import whole_file
+from ...protos.v1.api_pb2 import Output
+from ...protos.wire import CHUNK, Verifier
 
 DISK_IS_FULL = "the disk that holds the server's jobs is full"
 RESERVED_DISK_BYTES = 64 << 20  # new jobs leave this much for the results of accepted ones
@@ -60,6 +62,15 @@ def write_durably(path: Path, data: bytes) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def verify(path: Path, output: Output) -> None:
+    """Raise OSError or WireError if an output's file is not what was written."""
+    verifier = Verifier(output.size, output.crc32)
+    with path.open("rb") as file:
+        while chunk := file.read(CHUNK):
+            verifier.add(chunk)
+    verifier.finish()
 
 
 def as_disk_full(error: OSError | sqlite3.OperationalError) -> DiskFull:

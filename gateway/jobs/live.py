@@ -27,6 +27,8 @@ class LiveJob:
     task: asyncio.Task[None] = field(init=False)
     saving: asyncio.Lock = field(default_factory=asyncio.Lock)
     state: str = "queued"
+    is_resumed: bool = False  # from an earlier server
+    _was_stored: asyncio.Event = field(default_factory=asyncio.Event)
     _progress: dict[int, Progress] = field(default_factory=dict)  # of each output under way
     _preview: Preview | None = None
     # For each watcher: the event that wakes it, and the updates that it has not read.
@@ -37,10 +39,20 @@ class LiveJob:
         return self.job.HasField("ended_at")
 
     @property
+    def has_all_outputs(self) -> bool:
+        return len(self.job.outputs) == self.job.request.count
+
+    @property
     def progress(self) -> Progress:
         """That of the first output that is not finished."""
         index = len(self.job.outputs)
+        if self.has_all_outputs:
+            return Progress(stage="upload", index=index - 1, request_id=self.job.id)
         return self._progress.get(index) or Progress(stage="queued", index=index)
+
+    def __post_init__(self) -> None:
+        if self.has_all_outputs:
+            self.state = "running"
 
     def status(self) -> Job:
         status = Job()
@@ -63,8 +75,18 @@ class LiveJob:
     def on_stored(self, job: Job) -> None:
         self.job = job
         self._progress.pop(len(job.outputs) - 1, None)
+        self._was_stored.set()
         for wake_up in self._watchers:
             wake_up.set()
+
+    async def wait_for_output(self, index: int) -> Output | None:
+        """Return an output once it is stored, or None if the job ends. One task may wait."""
+        while not self.ended:
+            if index < len(self.job.outputs):
+                return self.job.outputs[index]
+            self._was_stored.clear()
+            await self._was_stored.wait()
+        return None
 
     async def updates(self, outputs_seen: int) -> AsyncGenerator[Progress | Preview | Output, None]:
         """Yield the latest preview, and then every update and output until the job has ended."""

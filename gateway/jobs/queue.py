@@ -12,21 +12,31 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from ...api.config import Config
-from ...api.errors import Damaged, DiskFull, InvalidRequest, KeyReused, NoResult, NotFound
+from ...api.errors import (
+    Damaged,
+    DiskFull,
+    Forbidden,
+    InvalidRequest,
+    KeyReused,
+    NoResult,
+    NotFound,
+)
 from ...api.weights import weights_used_by
 from ...protos.v1.api_pb2 import GenerateRequest, Job, Output, Preview, Progress
-from ...protos.wire import CHUNK, Verifier, WireError
+from ...protos.wire import CHUNK, WireError
 from ..keys import Caller
 from ..request_checks import priority_of
 from ..service import Service
+from .callback_settings import CallbackSettings
+from .disk import verify
 from .origin import record_origin
 from .runner import JobRunner
-from .store import PAGE_BYTES, Identity, JobStore, Listing
+from .store import Identity, JobStore, Listing
+from .submission import Submission
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-LONGEST_KEY = 255
 DEFAULT_PAGE_SIZE = 20
 MAX_PAGE_SIZE = 100
 LIVE_STATES = ("queued", "running")
@@ -36,13 +46,19 @@ DESCRIPTIONS_PER_CALL = 4
 
 
 class Jobs:
-    """Submits, finds, watches and cancels jobs. Another key's job is treated as not found."""
+    """Submits, finds, watches and cancels jobs.
 
-    def __init__(self, service: Service, store: JobStore, config: Config) -> None:
+    Another key's job is treated as not found, except that an admin finds any job by its id.
+    """
+
+    def __init__(
+        self, service: Service, store: JobStore, config: Config, callbacks: CallbackSettings
+    ) -> None:
         self._service = service
         self._store = store
         self._config = config
-        self._runner = JobRunner(service, store, config)
+        self._callback_settings = callbacks
+        self._runner = JobRunner(service, store, config, callbacks)
         self._accepting: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by key
         self._using_store: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._verifying: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -51,32 +67,45 @@ class Jobs:
     def unended_ids(self) -> list[str]:
         return list(self._runner.live)
 
+    @property
+    def is_delivering(self) -> bool:
+        return self._runner.is_delivering
+
+    @property
+    def has_pending_callbacks(self) -> bool:
+        return self._runner.callbacks.has_pending
+
     async def close(self) -> None:
         await self._runner.close()
 
-    async def submit(
-        self, request: GenerateRequest, caller: Caller, idempotency_key: str = ""
-    ) -> Job:
+    async def submit(self, request: GenerateRequest, caller: Caller, submission: Submission) -> Job:
         """Once this returns, the job is on the disk."""
-        if len(idempotency_key) > LONGEST_KEY:
-            raise InvalidRequest(
-                f"idempotency_key has {len(idempotency_key)} characters; the limit is {LONGEST_KEY}"
-            )
+        submission.check_sizes()
         self._service.check_open()
         digest = await asyncio.to_thread(lambda: hashlib.sha256(_bytes(request)).hexdigest())
-        identity = Identity(caller.name, idempotency_key or None, digest)
-        known = await self._find_repeat(identity)
+        identity = Identity(caller.name, submission.idempotency_key or None, digest)
+        known = await self._find_repeat(identity, submission)
         if known is not None:
-            return known
+            return await self.with_links(known)
+        if submission.callback_url:
+            self._callback_settings.allowed_url(submission.callback_url)
         # Shielded, so that a caller who hangs up cannot leave a job stored and not started.
-        return await asyncio.shield(self._submit(request, caller, identity))
+        return await asyncio.shield(self._submit(request, caller, identity, submission))
+
+    async def with_links(self, job: Job) -> Job:
+        """Return a job with new signed links to those of its outputs that are in the bucket."""
+        return await self._runner.results.with_links(job)
+
+    async def describe(self, id: str, caller: Caller) -> Job:
+        return await self.with_links(await self.get(id, caller))
 
     async def get(self, id: str, caller: Caller) -> Job:
+        owner = None if caller.admin else caller.name
         live = self._runner.live.get(id)
-        if live and live.caller.name == caller.name:
+        if live and owner in (None, live.caller.name):
             await self._pay_for([live.job], caller)
             return self._status(live.job)  # it may have ended meanwhile
-        job = await self._in_turn(caller.name, self._store.get, id, caller.name)
+        job = await self._in_turn(caller.name, self._store.get, id, owner)
         if job is None:
             raise NotFound(f"there is no job '{id:.60}'; it may have expired")
         await self._pay_for([job], caller)
@@ -86,7 +115,7 @@ class Jobs:
         self, id: str, caller: Caller
     ) -> AsyncGenerator[Job | Progress | Preview | Output, None]:
         """Yield the job as it is. Unless it has ended, its updates follow, and then its end."""
-        job = await self.get(id, caller)
+        job = await self.describe(id, caller)
         live = self._runner.live.get(id)
         yield job
         if live:
@@ -96,9 +125,9 @@ class Jobs:
         if job.HasField("ended_at"):
             return
         if live:
-            yield self._status(live.job)
+            yield await self.with_links(self._status(live.job))
         else:
-            yield await self.get(id, caller)
+            yield await self.describe(id, caller)
 
     async def completed(self, id: str, caller: Caller) -> Job:
         """Return a job that has its outputs, or raise NoResult."""
@@ -124,7 +153,7 @@ class Jobs:
         try:
             # This reads the whole file, on the threads that all keys share.
             async with self._verifying[caller.name]:
-                await asyncio.to_thread(_verify, path, output)
+                await asyncio.to_thread(verify, path, output)
         except (OSError, WireError) as error:
             await self.get(job.id, caller)  # it may just have been deleted
             cause = getattr(error, "strerror", error)
@@ -148,6 +177,9 @@ class Jobs:
         return self._status(live.job)
 
     async def delete(self, id: str, caller: Caller) -> None:
+        job = await self.get(id, caller)
+        if job.key != caller.name:
+            raise Forbidden(f"job {id} can be deleted only by its own key, {job.key}")
         await self.cancel(id, caller)
         async with self._using_store[caller.name]:
             await asyncio.shield(self._runner.delete(id))
@@ -176,25 +208,20 @@ class Jobs:
         self, caller: Caller, listing: Listing, created_before: float
     ) -> tuple[list[Job], bool]:
         """A page of the queued or the running jobs, newest first. The store cannot tell which."""
-        jobs: list[Job] = []
-        size = 0
-        for live in reversed(self._runner.live.values()):
-            if live.caller.name != caller.name or live.state != listing.state:
-                continue
-            if live.job.created_at >= created_before:
-                continue
-            if len(jobs) == listing.limit or size > PAGE_BYTES:
-                return jobs, True
-            jobs.append(live.job)
-            size += live.job.ByteSize()
-        return jobs, False
+        return listing.cut(
+            live.job
+            for live in reversed(self._runner.live.values())
+            if live.caller.name == caller.name
+            and live.state == listing.state
+            and live.job.created_at < created_before
+        )
 
     async def _in_turn(
         self, key: str, call: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Call the store, where another key then waits behind at most one call of this key's."""
         async with self._using_store[key]:
-            return await self._runner.on_disk(call, *args, **kwargs)
+            return await self._store.call(call, *args, **kwargs)
 
     async def _pay_for(self, jobs: list[Job], caller: Caller) -> None:
         """Count a long answer as several calls, in the pace that the caller's key may keep."""
@@ -202,7 +229,9 @@ class Jobs:
         if descriptions > DESCRIPTIONS_PER_CALL:
             await self._service.calls.pace(caller.name, descriptions / DESCRIPTIONS_PER_CALL)
 
-    async def _submit(self, request: GenerateRequest, caller: Caller, identity: Identity) -> Job:
+    async def _submit(
+        self, request: GenerateRequest, caller: Caller, identity: Identity, submission: Submission
+    ) -> Job:
         service = self._service
         model = service.models.find(request.model, caller)
         versions = service.lora_versions(request, caller, model)
@@ -219,14 +248,22 @@ class Jobs:
                 model_id=model.served.id,
                 weights=weights_used_by(settings, has_control, model.served.weights, versions),
                 lora_versions=versions,
+                key=caller.name,
+                callback_url=submission.callback_url,
+                metadata=submission.metadata,
             )
-            return await self._accept(request, job, caller, identity)
+            return await self._accept(request, job, caller, identity, submission)
 
     async def _accept(
-        self, request: GenerateRequest, job: Job, caller: Caller, identity: Identity
+        self,
+        request: GenerateRequest,
+        job: Job,
+        caller: Caller,
+        identity: Identity,
+        submission: Submission,
     ) -> Job:
         async with self._accepting[caller.name]:
-            known = await self._find_repeat(identity)
+            known = await self._find_repeat(identity, submission)
             if known is not None:
                 return known
             quotas = self._service.quotas
@@ -243,12 +280,12 @@ class Jobs:
         job.created_at = time.time()
         record_origin(job)
         try:
-            await self._runner.on_disk(self._store.add, job, identity, data)
+            await self._store.call(self._store.add, job, identity, data)
         except DiskFull as error:
             self._service.disk_fault = str(error)
             raise
 
-    async def _find_repeat(self, identity: Identity) -> Job | None:
+    async def _find_repeat(self, identity: Identity, submission: Submission) -> Job | None:
         """Return the job that was submitted earlier with the same idempotency key, if any."""
         if not identity.idempotency_key:
             return None
@@ -256,7 +293,7 @@ class Jobs:
         if found is None:
             return None
         job, digest = found
-        if digest != identity.digest:
+        if digest != identity.digest or not submission.agrees_with(job):
             raise KeyReused(f"idempotency_key was used for another request, that of job {job.id}")
         return self._status(job)
 
@@ -268,14 +305,6 @@ class Jobs:
         if lacks_expiry and math.isfinite(self._config.job_retention):
             job.expires_at = job.ended_at + self._config.job_retention
         return job
-
-
-def _verify(path: Path, output: Output) -> None:
-    verifier = Verifier(output.size, output.crc32)
-    with path.open("rb") as file:
-        while chunk := file.read(CHUNK):
-            verifier.add(chunk)
-    verifier.finish()
 
 
 def _bytes(request: GenerateRequest) -> bytes:

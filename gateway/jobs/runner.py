@@ -4,16 +4,13 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import ParamSpec, TypeVar
 
 from google.protobuf.message import DecodeError
 
 from ...api.config import Config
-from ...api.errors import Damaged, DiskFull, InvalidRequest, QueueFull, ServiceError, Unavailable
+from ...api.errors import CannotSign, Damaged, DiskFull, InvalidRequest, QueueFull, ServiceError, Unavailable
 from ...api.events import Finished
 from ...api.request import files_of, lora_weights
 from ...api.weights import changed_weights
@@ -22,14 +19,15 @@ from ..keys import Caller
 from ..models import ModelState
 from ..service import Service
 from ..shares import Limit
+from .callback_settings import CallbackSettings
+from .callbacks import Callbacks
 from .disk import DISK_IS_FULL
 from .live import LiveJob
 from .origin import run_with_origin
-from .store import JobStore
+from .results import Results
+from .store import JobStore, Receiver
 
 log = logging.getLogger(__name__)
-P = ParamSpec("P")
-T = TypeVar("T")
 
 RETRY_SECONDS = 0.25  # while the stages or the disk cannot take a job
 SWEEP_INTERVAL_SECONDS = 10.0
@@ -45,7 +43,9 @@ class JobRunner:
     Only a job's own fault fails it. Any other, such as a stage that cannot start, is waited out.
     """
 
-    def __init__(self, service: Service, store: JobStore, config: Config) -> None:
+    def __init__(
+        self, service: Service, store: JobStore, config: Config, callbacks: CallbackSettings
+    ) -> None:
         self.live: dict[str, LiveJob] = {}  # by id
         self._service = service
         self._store = store
@@ -54,16 +54,23 @@ class JobRunner:
             config.job_storage_mib << 20, service.share_of, "stored jobs", "job_storage_mib"
         )
         self._room_was_made = asyncio.Event()  # replaced each time that it is set
-        self._store_thread = ThreadPoolExecutor(1, "jobs")
+        self.results = Results(config, service)
+        self.callbacks = Callbacks(callbacks, store, self.results, service.metrics)
         unended = store.unended()
         service.snapshots.open(store.folder, {job.id for job, _ in unended})
         for job, owner in unended:
             self.start(job, owner)
+            self.live[job.id].is_resumed = True
         self._sweeper = asyncio.create_task(self._sweep())
 
-    async def on_disk(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Call a method of the store. Those block and must not overlap, so they share a thread."""
-        return await asyncio.wrap_future(self._store_thread.submit(call, *args, **kwargs))
+    @property
+    def is_delivering(self) -> bool:
+        """Whether a finished job is on its way to the bucket, or a callback to its receiver."""
+        if self.callbacks.is_busy:
+            return True
+        if self._service.results_fault:
+            return False
+        return any(live.has_all_outputs for live in self.live.values())
 
     def start(self, job: Job, owner: str) -> None:
         """Queue a stored job. Its key's limits were applied when it was accepted."""
@@ -84,7 +91,7 @@ class JobRunner:
 
     async def delete(self, id: str) -> None:
         """Delete a job that has ended."""
-        await self.on_disk(self._store.delete, id)
+        await self._store.call(self._store.delete, id)
         await self._review_room()
 
     async def close(self) -> None:
@@ -95,33 +102,67 @@ class JobRunner:
         await asyncio.gather(*tasks, return_exceptions=True)
         for live in self.live.values():
             self._service.quotas.jobs.remove(live.caller.name)
+        await self.callbacks.close()
+        self.results.close()
         await self._service.snapshots.flush()
-        await self.on_disk(self._store.close)
-        self._store_thread.shutdown()
+        await self._store.call(self._store.close)
 
     async def _run(self, live: LiveJob) -> None:
         try:
-            while not live.ended:
-                await self._try_once(live)
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._complete(live))
+                while not (live.ended or live.has_all_outputs):
+                    await self._try_once(live)
         finally:
             if live.ended:
                 self._service.snapshots.delete_request(live.job.id)
+
+    async def _complete(self, live: LiveJob) -> None:
+        """Write each output to the bucket, if there is one, and then complete the job.
+
+        The outputs wait on the disk, so an outage of the bucket does not stop them being made.
+        """
+        try:
+            if self.results.is_on:
+                await self._upload(live)
+        except Exception as error:  # noqa: BLE001 (or the job would wait for ever)
+            await self._fail(live, error)
+            live.task.cancel()
+        if live.has_all_outputs:
+            await self._save_patiently(live, Job(state="completed"))
+
+    async def _upload(self, live: LiveJob) -> None:
+        folder = self.results.folder_of(live.job)
+        first = 0
+        if live.job.results == folder:
+            first = live.job.uploaded
+        for index in range(first, live.job.request.count):
+            output = await live.wait_for_output(index)
+            if output is None:
+                return
+            path = self._store.path(live.job, output)
+            may_be_there = live.is_resumed and index == first
+            await self.results.write(live.job, output, path, may_be_there)
+            await self._save_patiently(live, Job(results=folder, uploaded=index + 1))
 
     async def _try_once(self, live: LiveJob) -> None:
         try:
             await self._generate(live)
         except _ShareUsedUp:
             await self._wait_for_room(live)
-        except ServiceError as error:
-            if isinstance(error, Unavailable) and self._is_worth_waiting_for(live.model):
+        except Exception as error:  # noqa: BLE001 (or it would be "running" with nothing to run it)
+            if self._is_worth_waiting_for(error, live.model):
                 await asyncio.sleep(RETRY_SECONDS)
                 return
+            await self._fail(live, error)
+
+    async def _fail(self, live: LiveJob, error: Exception) -> None:
+        if isinstance(error, ServiceError):
             failed = Job(state="failed", error_code=error.code, error=str(error))
-            await self._save_patiently(live, failed)
-        except Exception:  # or the job would stay "running" with nothing to run it
-            log.exception("%s: failed", live.job.id)
+        else:
+            log.error("%s: failed", live.job.id, exc_info=error)
             failed = Job(state="failed", error_code="INTERNAL", error="see the server's log")
-            await self._save_patiently(live, failed)
+        await self._save_patiently(live, failed)
 
     def _check_room(self, live: LiveJob) -> None:
         if self._is_over_share(live.caller.name):
@@ -133,7 +174,7 @@ class JobRunner:
     async def _wait_for_room(self, live: LiveJob) -> None:
         """Wait until some of the key's jobs are deleted or expire.
 
-        If none has ended, they would all wait for ever. So the largest then fails.
+        If none has ended or is about to, they would all wait for ever. So the largest then fails.
         """
         key = live.caller.name
         live.publish(Progress(stage="storage", index=len(live.job.outputs)))
@@ -141,8 +182,10 @@ class JobRunner:
             room_was_made = self._room_was_made
             if not self._is_over_share(key):
                 return
-            if await self.on_disk(self._store.job_that_must_fail, key) == live.job.id:
-                break
+            if not self._has_job_in_upload(key):
+                must_fail = await self._store.call(self._store.job_that_must_fail, key)
+                if must_fail == live.job.id:
+                    break
             await room_was_made.wait()
         error = (
             f"the job does not fit its key's {self.storage.allowance(key) >> 10} KiB of "
@@ -151,10 +194,18 @@ class JobRunner:
         failed = Job(state="failed", error_code=QueueFull.code, error=error)
         await self._save_patiently(live, failed)
 
-    def _is_worth_waiting_for(self, model: ModelState | None) -> bool:
-        """Nobody will mend a model that has lost its name and no longer loads."""
+    def _has_job_in_upload(self, key: str) -> bool:
+        return any(live.job.key == key and live.has_all_outputs for live in self.live.values())
+
+    def _is_worth_waiting_for(self, error: Exception, model: ModelState | None) -> bool:
+        """Whether an error is the server's own, and may pass or be mended by its operator."""
+        if isinstance(error, CannotSign):
+            return bool(self._service.signing_fault)
+        if not isinstance(error, Unavailable):
+            return False
         if model is None or model.has_name:
             return True
+        # Nobody will mend a model that has lost its name and no longer loads.
         return not model.load_failures.by_stage
 
     async def _generate(self, live: LiveJob) -> None:
@@ -168,11 +219,16 @@ class JobRunner:
                 if not isinstance(event, Finished):  # a heartbeat
                     continue
                 change = Job(outputs=[event.output])
-                if event.output.index == job.request.count - 1:
+                is_last = event.output.index == job.request.count - 1
+                if is_last and not self.results.is_on:
                     change.state = "completed"
                 await self._save_patiently(live, change, event.data)
                 self._service.snapshots.delete(f"{job.id}.{event.output.index}")
-                if not live.ended:
+                if live.ended:
+                    continue
+                if is_last:
+                    live.publish(live.progress)
+                else:
                     self._check_room(live)
 
     def _why_no_model(self, job: Job) -> str:
@@ -194,7 +250,7 @@ class JobRunner:
         self._check_room(live)
         job = live.job
         try:
-            sent = GenerateRequest.FromString(await self.on_disk(self._store.request, job))
+            sent = GenerateRequest.FromString(await self._store.call(self._store.request, job))
         except DecodeError:
             raise Damaged("its stored request is damaged") from None
         request = files_of(sent)
@@ -234,7 +290,10 @@ class JobRunner:
                     job.ended_at = time.time()
                     if math.isfinite(self._config.job_retention):
                         job.expires_at = job.ended_at + self._config.job_retention
-                await self.on_disk(self._store.save, job, data)
+                    if job.callback_url:
+                        job.callback.state = "pending"
+                        job.callback.next_try_at = job.ended_at
+                await self._store.call(self._store.save, job, data)
                 live.on_stored(job)
                 if live.ended:
                     self._on_ended(live)
@@ -247,12 +306,14 @@ class JobRunner:
         self._service.loras.release(live.job.lora_versions.values())
         if live.model is not None:
             self._service.models.release(live.model)
+        if live.job.callback_url:
+            self.callbacks.wake(Receiver.of(live.job))
 
     async def _review_room(self) -> None:
         """Say whether the disk is full, and have the jobs that wait for room look again."""
         disk = self._store.disk
-        await self.on_disk(disk.keep_ballast)
-        if not await self.on_disk(disk.has_room):
+        await self._store.call(disk.keep_ballast)
+        if not await self._store.call(disk.has_room):
             self._service.disk_fault = DISK_IS_FULL
         elif not self._service.holds_back_jobs:
             self._service.disk_fault = ""
@@ -263,7 +324,7 @@ class JobRunner:
         retention = self._config.job_retention
         while True:
             with suppress(DiskFull, OSError):  # the next sweep tries again
-                while await self.on_disk(self._store.expire, time.time(), retention):
+                while await self._store.call(self._store.expire, time.time(), retention):
                     pass
                 await self._review_room()
             await asyncio.sleep(min(SWEEP_INTERVAL_SECONDS, retention))

@@ -3,7 +3,7 @@
 import sqlite3
 from contextlib import suppress
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 _TABLE_OF_VERSION_3 = """
 CREATE TABLE jobs (
@@ -35,17 +35,30 @@ UPDATE jobs SET record = json_set(record, '$.request.embed_prompt', json('true')
     WHERE ended_at IS NULL AND json_valid(record);
 CREATE INDEX by_state ON jobs (owner, state, number);
 CREATE INDEX by_expiry ON jobs (expires_at, ended_at);
-PRAGMA user_version = 4;
+"""
+
+_ADDED_IN_VERSION_5 = """
+-- The scheme, host and port of its callback_url, and the next try of a callback that is pending.
+ALTER TABLE jobs ADD COLUMN callback_origin TEXT;
+ALTER TABLE jobs ADD COLUMN callback_due_at REAL;
+UPDATE jobs SET record = json_set(record, '$.key', owner) WHERE json_valid(record);
+CREATE INDEX by_callback ON jobs (owner, callback_origin, callback_due_at)
+    WHERE callback_due_at IS NOT NULL;
+PRAGMA user_version = 5;
 """
 
 
 def create_table(database: sqlite3.Connection) -> None:
-    database.executescript(f"BEGIN; {_TABLE_OF_VERSION_3} {_ADDED_IN_VERSION_4} COMMIT;")
+    script = _TABLE_OF_VERSION_3 + _ADDED_IN_VERSION_4 + _ADDED_IN_VERSION_5
+    database.executescript(f"BEGIN; {script} COMMIT;")
 
 
-def upgrade_table(database: sqlite3.Connection) -> None:
-    """Upgrade a table of version 2 or 3. A record of version 2 only lacks some fields."""
-    # The free pages may hold the prompts of deleted jobs. Dropping them takes room for a copy.
-    with suppress(sqlite3.OperationalError):
-        database.execute("VACUUM")
-    database.executescript(f"BEGIN; {_ADDED_IN_VERSION_4} COMMIT;")
+def upgrade_table(database: sqlite3.Connection, version: int) -> None:
+    """Upgrade a table of an earlier version. A record before version 3 only lacks some fields."""
+    script = _ADDED_IN_VERSION_5
+    if version < 4:
+        # Free pages may hold the prompts of deleted jobs. Dropping them takes room for a copy.
+        with suppress(sqlite3.OperationalError):
+            database.execute("VACUUM")
+        script = _ADDED_IN_VERSION_4 + script
+    database.executescript(f"BEGIN; {script} COMMIT;")

@@ -12,25 +12,32 @@ A file is complete before a row names it, and a row is deleted before its files 
 leave only files that no row names, and the next start deletes those.
 """
 
+import asyncio
 import hashlib
 import os
 import shutil
 import sqlite3
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ParamSpec, Self, TypeVar
 
 from google.protobuf import json_format
+from yarl import URL
 
 from ...api.config import ConfigError
 from ...api.errors import Damaged, DiskFull
 from ...api.files import locked
-from ...protos.v1.api_pb2 import Job, Output
+from ...protos.v1.api_pb2 import CallbackStatus, Job, Output
 from .disk import DISK_IS_FULL, Disk, as_disk_full, write_durably
 from .migration import migrate_request
 from .schema import FORMAT_VERSION, create_table, upgrade_table
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 REQUEST_FILE = "request.pb"
 PAGE_BYTES = 256 << 10  # a page of jobs ends with the record that passes this size
@@ -55,9 +62,32 @@ class Listing:
     format: str | None = None
     state: str | None = None
 
+    def cut(self, jobs: Iterable[Job]) -> tuple[list[Job], bool]:
+        """Return the first page of these jobs, and whether more follow."""
+        page: list[Job] = []
+        size = 0
+        for job in jobs:
+            if len(page) == self.limit or size > PAGE_BYTES:
+                return page, True
+            page.append(job)
+            size += len(_to_record(job))
+        return page, False
+
+
+@dataclass(frozen=True)
+class Receiver:
+    """The server that some of one key's callbacks go to."""
+
+    owner: str
+    origin: str  # the scheme, host and port
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        return cls(job.key, str(URL(job.callback_url).origin()))
+
 
 class JobStore:
-    """One server's jobs. Its methods block, and calls of them must not overlap."""
+    """One server's jobs. Its methods block and must not overlap, so a server uses `call`."""
 
     def __init__(self, folder: Path) -> None:
         """Open or create the store and lock it against other servers, or raise ConfigError."""
@@ -79,12 +109,18 @@ class JobStore:
                 self._delete_leftovers()
                 self.disk.keep_ballast()
                 self._resources = stack.pop_all()
+                self._thread = ThreadPoolExecutor(1, "jobs")
         except (OSError, sqlite3.Error) as error:
             cause = getattr(error, "strerror", error)
             raise ConfigError(f"cannot keep jobs in {folder}: {cause}") from None
 
+    async def call(self, method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run one of the store's methods on its thread."""
+        return await asyncio.wrap_future(self._thread.submit(method, *args, **kwargs))
+
     def close(self) -> None:
         self._resources.close()
+        self._thread.shutdown(wait=False)
 
     def add(self, job: Job, identity: Identity, request: bytes) -> None:
         """Store a new job and its serialized request, or raise DiskFull."""
@@ -126,11 +162,23 @@ class JobStore:
             with suppress(FileNotFoundError):  # the job fails when it next needs the file
                 size += self._request_path(job).stat().st_size
         owner, old_size = self._owner_and_size(job.id)
+        callback_origin = None
+        if job.callback_url:
+            callback_origin = Receiver.of(job).origin
         statement = (
-            "UPDATE jobs SET state = ?, ended_at = ?, expires_at = ?, bytes = ?, record = ? "
-            "WHERE id = ?"
+            "UPDATE jobs SET state = ?, ended_at = ?, expires_at = ?, callback_origin = ?, "
+            "callback_due_at = ?, bytes = ?, record = ? WHERE id = ?"
         )
-        values = (job.state, job.ended_at or None, job.expires_at or None, size, record, job.id)
+        values = (
+            job.state,
+            job.ended_at or None,
+            job.expires_at or None,
+            callback_origin,
+            job.callback.next_try_at or None,
+            size,
+            record,
+            job.id,
+        )
         if data is None:
             self._write_even_if_full(statement, values)
         else:
@@ -140,6 +188,26 @@ class JobStore:
         self.bytes_used[owner] += size - old_size
         if has_ended:
             self._request_path(job).unlink(missing_ok=True)
+
+    def save_callback(self, id: str, status: CallbackStatus) -> None:
+        """Replace the status of a job's callback, unless the job has been deleted."""
+        job = self.get(id)
+        if job is not None:
+            job.callback.CopyFrom(status)
+            self.save(job)
+
+    def next_callbacks(self, receiver: Receiver, limit: int) -> list[Job]:
+        """Return the jobs whose pending callbacks to this receiver are due first."""
+        query = (
+            "SELECT record FROM jobs WHERE owner = ? AND callback_origin = ? "
+            "AND callback_due_at IS NOT NULL ORDER BY callback_due_at LIMIT ?"
+        )
+        rows = self._db.execute(query, (receiver.owner, receiver.origin, limit))
+        return [_from_record(record) for (record,) in rows]
+
+    def receivers_with_callbacks(self) -> list[Receiver]:
+        query = "SELECT DISTINCT owner, callback_origin FROM jobs WHERE callback_due_at IS NOT NULL"
+        return [Receiver(owner, origin) for owner, origin in self._db.execute(query)]
 
     def delete(self, id: str) -> None:
         """Delete a job, if it is there, and every trace of its prompts."""
@@ -160,9 +228,10 @@ class JobStore:
             self._empty_log()
         return len(rows)
 
-    def get(self, id: str, owner: str) -> Job | None:
-        query = "SELECT record FROM jobs WHERE id = ? AND owner = ?"
-        row = self._db.execute(query, (id, owner)).fetchone()
+    def get(self, id: str, owner: str | None = None) -> Job | None:
+        """Return the job with this id, if it is the owner's. With no owner, it may be anyone's."""
+        query = "SELECT record FROM jobs WHERE id = :id AND (:owner IS NULL OR owner = :owner)"
+        row = self._db.execute(query, {"id": id, "owner": owner}).fetchone()
         if row is None:
             return None
         return _from_record(row[0])
@@ -192,15 +261,8 @@ class JobStore:
         if listing.after:
             query += f" AND number {follows} (SELECT number FROM jobs WHERE id = :after)"
         query += f" ORDER BY number {order}"
-        jobs: list[Job] = []
-        size = 0
         with closing(self._db.execute(query, {"owner": owner, **vars(listing)})) as rows:
-            for (record,) in rows:
-                if len(jobs) == listing.limit or size > PAGE_BYTES:
-                    return jobs, True
-                jobs.append(_from_record(record))
-                size += len(record)
-        return jobs, False
+            return listing.cut(_from_record(record) for (record,) in rows)
 
     def unended(self) -> list[tuple[Job, str]]:
         """Return each job that has not ended, with its owner, oldest first."""
@@ -290,7 +352,7 @@ class JobStore:
         elif version == 1:
             self._migrate_from_version_1()
         if 0 < version < FORMAT_VERSION:
-            upgrade_table(self._db)
+            upgrade_table(self._db, version)
         self._empty_log()
         for owner, size in self._db.execute("SELECT owner, sum(bytes) FROM jobs GROUP BY owner"):
             self.bytes_used[owner] = size

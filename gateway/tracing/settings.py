@@ -2,16 +2,13 @@
 
 import os
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import unquote
 
 from ...api.config import ConfigError
 
-PREFIX = "OTEL_"
 EXPORTERS = ("otlp", "console", "none")
 PROTOCOLS = ("http/protobuf", "grpc")
-FILE_SUFFIXES = ("_CERTIFICATE", "_CLIENT_KEY")
 HEADER = re.compile(r'[\w.-]+ *=[^";\\]*', re.ASCII)
 
 
@@ -40,25 +37,6 @@ def read_settings() -> TracingSettings | None:
         _check_headers()
         _check_files()
     return TracingSettings(exporters, protocol)
-
-
-def otel_variables() -> dict[str, str]:
-    """This process's OpenTelemetry variables, for a gateway that has another working folder."""
-    variables = {}
-    for name, value in os.environ.items():
-        if not name.startswith(PREFIX):
-            continue
-        if value and name.endswith(FILE_SUFFIXES):
-            value = os.path.abspath(value)
-        variables[name] = value
-    return variables
-
-
-def replace_otel_variables(variables: Mapping[str, str]) -> None:
-    """Make these the only OpenTelemetry variables of this process."""
-    for name in otel_variables():
-        del os.environ[name]
-    os.environ.update(variables)
 
 
 def _value(name: str) -> str:

@@ -137,7 +137,7 @@ class Preview(_message.Message):
     def __init__(self, index: _Optional[int] = ..., step: _Optional[int] = ..., steps: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("index", "seed", "format", "size", "crc32", "timings", "request_id", "cached_steps", "model", "revised_prompt")
+    __slots__ = ("index", "seed", "format", "size", "crc32", "timings", "request_id", "cached_steps", "model", "revised_prompt", "url")
     class TimingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -155,6 +155,7 @@ class Output(_message.Message):
     CACHED_STEPS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISED_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    URL_FIELD_NUMBER: _ClassVar[int]
     index: int
     seed: int
     format: str
@@ -165,7 +166,8 @@ class Output(_message.Message):
     cached_steps: int
     model: str
     revised_prompt: str
-    def __init__(self, index: _Optional[int] = ..., seed: _Optional[int] = ..., format: _Optional[str] = ..., size: _Optional[int] = ..., crc32: _Optional[int] = ..., timings: _Optional[_Mapping[str, float]] = ..., request_id: _Optional[str] = ..., cached_steps: _Optional[int] = ..., model: _Optional[str] = ..., revised_prompt: _Optional[str] = ...) -> None: ...
+    url: str
+    def __init__(self, index: _Optional[int] = ..., seed: _Optional[int] = ..., format: _Optional[str] = ..., size: _Optional[int] = ..., crc32: _Optional[int] = ..., timings: _Optional[_Mapping[str, float]] = ..., request_id: _Optional[str] = ..., cached_steps: _Optional[int] = ..., model: _Optional[str] = ..., revised_prompt: _Optional[str] = ..., url: _Optional[str] = ...) -> None: ...
 
 class InfoRequest(_message.Message):
     __slots__ = ("model",)
@@ -338,7 +340,7 @@ class Worker(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., replica: _Optional[int] = ..., rank: _Optional[int] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., backends: _Optional[_Mapping[str, int]] = ..., components: _Optional[_Mapping[str, str]] = ..., host: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ..., takes_turns: _Optional[bool] = ..., slowdowns: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("id", "state", "request", "model", "created_at", "ended_at", "expires_at", "progress", "outputs", "error_code", "error", "lora_versions", "model_id", "weights", "traceparent", "tracestate", "caller_request_id")
+    __slots__ = ("id", "state", "request", "model", "created_at", "ended_at", "expires_at", "progress", "outputs", "error_code", "error", "lora_versions", "model_id", "weights", "callback_url", "metadata", "callback", "key", "results", "uploaded", "traceparent", "tracestate", "caller_request_id")
     class LoraVersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -347,6 +349,13 @@ class Job(_message.Message):
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     class WeightsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -367,6 +376,12 @@ class Job(_message.Message):
     LORA_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     MODEL_ID_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    CALLBACK_URL_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    CALLBACK_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    UPLOADED_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     TRACESTATE_FIELD_NUMBER: _ClassVar[int]
     CALLER_REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
@@ -384,18 +399,47 @@ class Job(_message.Message):
     lora_versions: _containers.ScalarMap[str, str]
     model_id: str
     weights: _containers.ScalarMap[str, str]
+    callback_url: str
+    metadata: _containers.ScalarMap[str, str]
+    callback: CallbackStatus
+    key: str
+    results: str
+    uploaded: int
     traceparent: str
     tracestate: str
     caller_request_id: str
-    def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., request: _Optional[_Union[GenerateRequest, _Mapping]] = ..., model: _Optional[str] = ..., created_at: _Optional[float] = ..., ended_at: _Optional[float] = ..., expires_at: _Optional[float] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., error_code: _Optional[str] = ..., error: _Optional[str] = ..., lora_versions: _Optional[_Mapping[str, str]] = ..., model_id: _Optional[str] = ..., weights: _Optional[_Mapping[str, str]] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ..., caller_request_id: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., request: _Optional[_Union[GenerateRequest, _Mapping]] = ..., model: _Optional[str] = ..., created_at: _Optional[float] = ..., ended_at: _Optional[float] = ..., expires_at: _Optional[float] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., error_code: _Optional[str] = ..., error: _Optional[str] = ..., lora_versions: _Optional[_Mapping[str, str]] = ..., model_id: _Optional[str] = ..., weights: _Optional[_Mapping[str, str]] = ..., callback_url: _Optional[str] = ..., metadata: _Optional[_Mapping[str, str]] = ..., callback: _Optional[_Union[CallbackStatus, _Mapping]] = ..., key: _Optional[str] = ..., results: _Optional[str] = ..., uploaded: _Optional[int] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ..., caller_request_id: _Optional[str] = ...) -> None: ...
+
+class CallbackStatus(_message.Message):
+    __slots__ = ("state", "tries", "error", "next_try_at")
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    TRIES_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    NEXT_TRY_AT_FIELD_NUMBER: _ClassVar[int]
+    state: str
+    tries: int
+    error: str
+    next_try_at: float
+    def __init__(self, state: _Optional[str] = ..., tries: _Optional[int] = ..., error: _Optional[str] = ..., next_try_at: _Optional[float] = ...) -> None: ...
 
 class SubmitJobRequest(_message.Message):
-    __slots__ = ("request", "idempotency_key")
+    __slots__ = ("request", "idempotency_key", "callback_url", "metadata")
+    class MetadataEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
+    CALLBACK_URL_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
     request: GenerateRequest
     idempotency_key: str
-    def __init__(self, request: _Optional[_Union[GenerateRequest, _Mapping]] = ..., idempotency_key: _Optional[str] = ...) -> None: ...
+    callback_url: str
+    metadata: _containers.ScalarMap[str, str]
+    def __init__(self, request: _Optional[_Union[GenerateRequest, _Mapping]] = ..., idempotency_key: _Optional[str] = ..., callback_url: _Optional[str] = ..., metadata: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class SubmitJobResponse(_message.Message):
     __slots__ = ("job",)

@@ -71,7 +71,14 @@ tests:
       - {series: 'quadtone_restarts_total{job="healed", part="denoise"}', values: 9x10 10x20}
       - {series: 'quadtone_keys_file_broken{job="typo"}', values: 1x30}
       - {series: 'quadtone_keys_file_broken{job="mended"}', values: 1x20 0x10}
+      - {series: 'quadtone_results_down{job="outage"}', values: 1x30}
+      - {series: 'quadtone_results_down{job="blip"}', values: 0x22 1x8}
     alert_rule_test:
+      - alertname: QuadtoneResultsDown
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {job: outage, severity: critical}
+            exp_annotations: {summary: 'Jobs wait, because their results cannot be written to the bucket. The log says why.'}
       - alertname: QuadtoneReplicasMissing
         eval_time: 25m
         exp_alerts:

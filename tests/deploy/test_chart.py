@@ -306,6 +306,19 @@ def test_secrets_reach_the_pods_that_need_them(tmp_path):
     assert release.cluster["authOptions"] == {"mode": "token"}
 
 
+def test_only_the_gateway_has_the_secret_that_signs_callbacks(tmp_path):
+    allow = ["https://app.example.com/hooks/"]
+    release = Release(config={"callbacks": {"allow": allow}}, secrets={"callbacks": "hooks"})
+    mounts = {
+        mount["name"]: mount["mountPath"] for mount in container(release.head)["volumeMounts"]
+    }
+    callbacks = config_of(release, tmp_path).callbacks
+    assert list(callbacks.allow) == allow
+    assert str(callbacks.secret_file) == f"{mounts['callbacks']}/secret"
+    volume = {"name": "callbacks", "secret": {"secretName": "hooks"}}
+    assert [volume in pod["spec"]["volumes"] for pod in release.templates()] == [True, False]
+
+
 @pytest.mark.parametrize(
     ("examples", "values", "ports"),
     [
@@ -374,6 +387,7 @@ def test_a_prompt_file_reaches_the_batch_byte_for_byte(tmp_path):
         ({"config": {"tp": 2}}, "config.tp is set by the chart"),
         ({"config": {"port": 1}}, "config.port is set by the chart"),
         ({"config": {"quantisation": "fp8"}}, "quantisation"),
+        ({"config": {"callbacks": {"allow": ["https://a.test"]}}}, "needs secrets.callbacks"),
         ({"config": {"keys_file": "/keys"}}, "config.keys_file is set by the chart"),
         (
             {"config": {"max_replicas": 2}, "stages": {"denoise": {"replicas": 3}}},

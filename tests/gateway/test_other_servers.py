@@ -92,7 +92,7 @@ def test_a_model_that_was_given_a_name_does_not_answer_to_its_source():
 SGLANG_DEFAULTS = {
     "n": 1,
     "size": "",
-    "quality": "auto",
+    "quality": "low",
     "style": "vivid",
     "background": "auto",
     "task_type": "T2I",
@@ -143,7 +143,7 @@ def test_their_fields_give_the_picture_of_our_options(pictures, theirs, ours):
     [
         {"background": "transparent"},
         {"negative_prompt": "blur"},
-        {"quality": "low"},
+        {"quality": "draft"},
         {"enable_upscaling": True},
         {"layers": 4},
         {"markup": data_url(FIRST)},

@@ -22,7 +22,7 @@ from quadtone.cli.main import app
 from quadtone.gateway.signing import SETTINGS, read_signer
 from support.fake_stage import VIDEO_INFO
 from support.http import serving_http
-from support.serving import failure, make_certificate, serving
+from support.serving import Gated, failure, make_certificate, serving, until
 from support.signing import Authority, key_pem, new_key
 
 AUTHORITY = Authority()
@@ -131,6 +131,21 @@ def test_a_certificate_that_expires_while_serving_stops_the_outputs(signing, mon
     past = datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC)
     monkeypatch.setattr(service, "signer", replace(service.signer, expires_at=past))
     assert "--sign-cert expired on 2020-01-02" in failure(signing.grpc.generate, "a")[1]
+
+
+def test_a_job_outlives_the_certificate_that_it_was_accepted_under(tmp_path, caplog):
+    settings = AUTHORITY.issue(tmp_path) | {"state_dir": tmp_path / "state"}
+    with serving(engine=Gated, **settings) as (service, client, _):
+        [denoiser] = service.engines("denoise")
+        job = client.submit("wait denoise")
+        assert denoiser.waiting.wait(120)
+        past = datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC)
+        object.__setattr__(service.server.service.signer, "expires_at", past)
+        denoiser.gate.set()
+        until(lambda: f"{job.id}: INTERNAL" in caplog.text and client.info().queued)
+        assert "expired on 2020-01-02" in client.info().notices[-1]
+    with serving(**settings) as (_, client, _):
+        assert state(client.job(job.id).result().data, "png") == "Trusted"
 
 
 def test_a_batch_makes_its_unsigned_rows_again(signing, plain, tmp_path):

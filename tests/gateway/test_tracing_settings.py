@@ -8,11 +8,10 @@ import pytest
 from quadtone.api.config import ConfigError
 from quadtone.gateway.tracing.settings import (
     TracingSettings,
-    otel_variables,
     read_settings,
-    replace_otel_variables,
 )
 from quadtone.gateway.tracing.startup import check_tracing
+from quadtone.gateway.variables import gateway_variables, replace_gateway_variables
 from support.serving import serving
 
 ENDPOINT = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:4318"}
@@ -20,9 +19,9 @@ ENDPOINT = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:4318"}
 
 @pytest.fixture
 def set_variables():
-    before = otel_variables()
-    yield replace_otel_variables
-    replace_otel_variables(before)
+    before = gateway_variables()
+    yield replace_gateway_variables
+    replace_gateway_variables(before)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +89,7 @@ def test_files_are_passed_on_with_absolute_paths(set_variables, monkeypatch, tmp
     monkeypatch.chdir(tmp_path)
     set_variables(ENDPOINT | {"OTEL_EXPORTER_OTLP_CERTIFICATE": "ca.pem"})
     expected = ENDPOINT | {"OTEL_EXPORTER_OTLP_CERTIFICATE": str(tmp_path / "ca.pem")}
-    assert otel_variables() == expected
+    assert gateway_variables() == expected
 
 
 def test_without_tracing_neither_gateway_nor_client_imports_opentelemetry(set_variables, request):

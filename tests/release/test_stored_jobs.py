@@ -75,7 +75,7 @@ def test_every_record_result_and_adapter_is_there(dense_demo, samples):
         assert [output.data for output in client.job(finished).result().outputs] == files
         assert {lora.name: lora.version for lora in client.loras()} == index["loras"]
     assert len(files) == 2
-    assert version_and_bytes(samples / "state")[0] == 4
+    assert version_and_bytes(samples / "state")[0] == 5
 
 
 def test_an_idempotency_key_finds_its_job(dense_demo, samples):

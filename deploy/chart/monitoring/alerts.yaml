@@ -73,3 +73,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The keys file cannot be read, so changes to it do not apply. The log says why.
+      - alert: QuadtoneResultsDown
+        expr: quadtone_results_down{job!=""} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Jobs wait, because their results cannot be written to the bucket. The log says why.

@@ -117,7 +117,13 @@ labels:
     {{- fail (printf "config.%s is set by the chart; use its stages, service, state and secrets values" .) -}}
   {{- end -}}
 {{- end -}}
-{{- $given := omit .Values.config "models" -}}
+{{- $given := omit .Values.config "models" "callbacks" -}}
+{{- if and .Values.config.callbacks (eq .Values.mode "serve") -}}
+  {{- if or (not .Values.secrets.callbacks) (hasKey .Values.config.callbacks "secret_file") -}}
+    {{- fail "config.callbacks takes only allow, and needs secrets.callbacks to sign them" -}}
+  {{- end -}}
+  {{- $_ := set $given "callbacks" (merge (dict "secret_file" "/etc/quadtone-callbacks/secret") .Values.config.callbacks) -}}
+{{- end -}}
 {{- with include "quadtone.models" . | fromJsonArray -}}
   {{- if eq $given.model "demo" }}{{ $given = omit $given "model" }}{{ end -}}
   {{- range $key := list "model" "revision" "component" "lora" "aliases" "defaults" -}}

@@ -24,7 +24,7 @@ securityContext: {{ toJson .Values.securityContext }}
 {{- $section := ternary "head" "workers" $head }}{{ $own := get $values $section -}}
 {{- $drain := ternary (int $values.config.drain_timeout) 0 $serving -}}
 {{- $secrets := dict -}}
-{{- range $volume, $secret := pick $values.secrets "tls" "keys" -}}
+{{- range $volume, $secret := pick $values.secrets "tls" "keys" "callbacks" -}}
 {{- if and $gateway $secret }}{{ $_ := set $secrets $volume $secret }}{{ end -}}
 {{- end -}}
 {{- if and $head $values.secrets.signing }}{{ $_ := set $secrets "signing" $values.secrets.signing }}{{ end -}}

@@ -11,6 +11,7 @@ const STAGE_LABELS = {
   paused: "Paused while other work runs",
   decode: "Decoding",
   storage: "Waiting for room on the disk; delete some results",
+  upload: "Writing the result to storage",
 };
 
 export function showProgress() {
@@ -22,7 +23,7 @@ export function showProgress() {
 
   // Several outputs may be under way. Only the first unfinished one is described.
   const job = findJob(run.id);
-  const progress = run.progress.get(job?.outputs.length);
+  const progress = job && run.progress.get(Math.min(job.outputs.length, job.request.count - 1));
   const parts = describeRun(run, progress);
   if (job?.request.count > 1 && run.outcome !== "completed") {
     parts.unshift(`${job.outputs.length} of ${job.request.count} done`);
