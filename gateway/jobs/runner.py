@@ -10,7 +10,15 @@ from functools import partial
 from google.protobuf.message import DecodeError
 
 from ...api.config import Config
-from ...api.errors import CannotSign, Damaged, DiskFull, InvalidRequest, QueueFull, ServiceError, Unavailable
+from ...api.errors import (
+    CannotSign,
+    Damaged,
+    DiskFull,
+    InvalidRequest,
+    QueueFull,
+    ServiceError,
+    Unavailable,
+)
 from ...api.events import Finished
 from ...api.request import files_of, lora_weights
 from ...api.weights import changed_weights

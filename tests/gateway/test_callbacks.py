@@ -273,7 +273,7 @@ def test_a_detached_command_takes_both(receiver):
     with serving(callbacks=receiver.config) as (service, _, _):
         words = ["generate", "a", "--server", service.address, "--job-metadata", "query=a=b"]
         words += ["--callback-url", f"{receiver.url}/hooks"]
-        assert "need --detach" in str(CliRunner().invoke(app, words).exception)
+        assert "need --detach" in CliRunner().invoke(app, words).output
         id = CliRunner().invoke(app, [*words, "--detach"]).stdout.strip()
         [call] = until(lambda: receiver.calls)
     data = call.verified()["data"]
