@@ -259,7 +259,7 @@ class Service:
             info.notices.append("the gateway has lost touch with Ray or the controller")
         if caller.admin:
             info.jobs = self.quotas.open_jobs
-            notices = [self.results_fault]
+            notices: list[str | None] = [self.results_fault]
             if self._keys is not None:
                 notices.append(self._keys.fault)
             if caller.models is None:  # a change may name any model
