@@ -1,10 +1,12 @@
 """Where an operator lets callbacks go, and the secrets that sign them."""
 
 import base64
+import string
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
+from urllib.parse import quote
 
 from standardwebhooks import Webhook
 from yarl import URL
@@ -48,7 +50,7 @@ class CallbackSettings:
         if not any(_is_under(url, prefix) for prefix in self.prefixes):
             # The prefixes are not listed, because they may be other keys' addresses.
             raise InvalidRequest("callback_url is under no prefix of this server's callbacks.allow")
-        return url
+        return _with_query_as_written(url, text)
 
     def headers(self, message_id: str, body: bytes) -> dict[str, str]:
         """The headers of one try. It has a signature for each secret."""
@@ -81,6 +83,18 @@ def _parse_url(text: str) -> URL:
         if segment.startswith("..") or any(character in segment for character in "/\\%"):
             raise ValueError(f"has the path segment '{one_line(segment, 40)}', which is ambiguous")
     return url.with_fragment(None)
+
+
+def _with_query_as_written(url: URL, text: str) -> URL:
+    """Undo the parser's decoding of a query, such as of %2F. A receiver may have signed it."""
+    query = text.partition("#")[0].partition("?")[2]
+    return URL.build(
+        scheme=url.scheme,
+        authority=url.raw_authority,
+        path=url.raw_path,
+        query_string=quote(query, safe=string.punctuation),
+        encoded=True,
+    )
 
 
 def _parse_prefix(text: str) -> URL:

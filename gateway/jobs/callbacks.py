@@ -10,12 +10,14 @@ import logging
 import random
 import time
 from contextlib import suppress
+from contextvars import Context
 from datetime import UTC, datetime
 
 from yarl import URL
 
 from ...api.errors import DiskFull, InvalidRequest
 from ...api.messages import plain
+from ...api.request_ids import using_caller_id
 from ...protos.v1.api_pb2 import CallbackStatus, Job
 from ..metrics import Metrics
 from .callback_settings import CallbackSettings
@@ -51,7 +53,7 @@ class Callbacks:
 
     @property
     def is_busy(self) -> bool:
-        """Whether a callback is being sent, or is about to be."""
+        """Whether a callback is being sent or is about to be, to a receiver that may take it."""
         return bool(self._busy)
 
     @property
@@ -65,7 +67,8 @@ class Callbacks:
             self._has_news[receiver].set()
             return
         self._has_news[receiver] = asyncio.Event()
-        self._tasks[receiver] = asyncio.create_task(self._serve(receiver))
+        # An empty context, because the task outlives the job that woke it.
+        self._tasks[receiver] = asyncio.create_task(self._serve(receiver), context=Context())
 
     async def close(self) -> None:
         tasks = list(self._tasks.values())
@@ -108,10 +111,18 @@ class Callbacks:
             due = [job for job in jobs if job.callback.next_try_at <= time.time()]
             if not due:
                 return jobs[0].callback.next_try_at
-            statuses = await asyncio.gather(*(self._try(job) for job in due))
+            statuses = await asyncio.gather(*(self._try_for_caller(job) for job in due))
             for job, status in zip(due, statuses, strict=True):
                 self._metrics.callbacks.labels(status.state).inc()
                 await store.call(store.save_callback, job.id, status)
+            if all(status.state == "pending" for status in statuses):
+                # A backlog for a receiver that hangs would hold up a drain for all of its time.
+                self._busy.discard(receiver)
+
+    async def _try_for_caller(self, job: Job) -> CallbackStatus:
+        """Try a job's callback, with its caller's request id in the log."""
+        with using_caller_id(job.caller_request_id):
+            return await self._try(job)
 
     async def _try(self, job: Job) -> CallbackStatus:
         """Send a job's callback once, and return its new status."""

@@ -118,9 +118,11 @@ class JobRunner:
     async def _run(self, live: LiveJob) -> None:
         try:
             async with asyncio.TaskGroup() as group:
-                group.create_task(self._complete(live))
+                completing = group.create_task(self._complete(live))
                 while not (live.ended or live.has_all_outputs):
                     await self._try_once(live)
+                if live.ended:  # an upload may be waiting for the bucket
+                    completing.cancel()
         finally:
             if live.ended:
                 self._service.snapshots.delete_request(live.job.id)

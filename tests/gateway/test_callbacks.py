@@ -38,7 +38,7 @@ def settings_for(tmp_path, *allow, secret=SECRET):
 
 def test_each_end_of_a_job_is_signed_and_carries_its_metadata(receiver):
     metadata = {"order": '17 "ü"\n<b>'}
-    url = f"{receiver.url}/hooks/done?token=a%20b"
+    url = f"{receiver.url}/hooks/done?token=a%20b%2F%3A"
     with serving(engine=Gated, callbacks=receiver.config) as (_, client, _):
         jobs = {}
         for state, prompt in (("completed", "a"), ("failed", "fail decode")):
@@ -55,7 +55,7 @@ def test_each_end_of_a_job_is_signed_and_carries_its_metadata(receiver):
         f"job.{state}": job.id for state, job in jobs.items()
     }
     assert [message["data"]["metadata"] for message in messages] == [metadata] * 3
-    assert {call.path for call in receiver.calls} == {"/hooks/done?token=a%20b"}
+    assert {call.path for call in receiver.calls} == {"/hooks/done?token=a%20b%2F%3A"}
     with pytest.raises(WebhookVerificationError):
         receiver.calls[0].verified(OTHER_SECRET)
 
@@ -152,6 +152,37 @@ def test_a_server_that_keeps_no_state_delivers_its_callbacks_before_it_stops(rec
         client.submit("a", callback_url=f"{receiver.url}/hooks")
         on_loop(service.server.drain(120))
         assert answers == []
+
+
+def test_a_backlog_for_a_failing_receiver_does_not_hold_up_a_stop(receiver, tmp_path, monkeypatch):
+    monkeypatch.setattr(callbacks, "POSTS_AT_ONCE", 1)
+    monkeypatch.setattr(callbacks, "ANSWER_SECONDS", 600)
+    answers = threading.Semaphore(0)
+    receiver.answer = lambda call: answers.acquire(timeout=120) and 504
+    with serving(callbacks=receiver.config, state_dir=tmp_path / "s") as (service, client, _):
+        for _ in range(2):
+            client.submit("a", callback_url=f"{receiver.url}/hooks").result()
+        assert service.server.jobs.is_delivering
+        answers.release()
+        until(lambda: len(receiver.calls) == 2)
+        assert not service.server.jobs.is_delivering
+    answers.release()
+
+
+def test_a_callback_is_logged_with_its_own_jobs_request_id(receiver, capsys):
+    both_ended = threading.Event()
+    receiver.answer = lambda call: both_ended.wait(120) and 204
+    with serving(callbacks=receiver.config) as (service, client, _):
+        jobs = {}
+        for name in ("first", "second"):
+            url = f"{receiver.url}/hooks"
+            jobs[name] = client.submit("a", callback_url=url, caller_request_id=name)
+            jobs[name].result()
+        both_ended.set()
+        until(lambda: not service.server.jobs.has_pending_callbacks)
+    log = capsys.readouterr().err
+    for name, job in jobs.items():
+        assert f"{job.id}: its callback was delivered; x-request-id '{name}'" in log
 
 
 def test_an_unlisted_address_is_refused_and_makes_no_job(receiver):
@@ -266,6 +297,8 @@ def test_over_http_jobs_and_videos_take_both_fields(receiver):
         for name, value in fields.items():
             refused = service.http.post("/v1/images/generations", json={"prompt": "a", name: value})
             assert f"{name} applies only to a job" in refused.json()["error"]["message"]
+        surrogate = rb'{"prompt": "a", "metadata": {"order": "\ud800"}}'
+        assert service.http.post("/v1/jobs", content=surrogate).status_code == 400
     assert {call.verified()["data"]["id"] for call in receiver.calls} == {job["id"], video.id}
 
 

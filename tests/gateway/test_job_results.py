@@ -104,6 +104,20 @@ def test_an_outage_fails_no_job_for_want_of_room(store):
         assert len(large.result().outputs) == 3
 
 
+def test_a_job_that_fails_during_an_outage_stops_waiting_for_the_store(store):
+    with serving(results=store.url, job_storage_mib=1, start=False) as (service, client, _):
+        store.outage = True
+        job = client.submit("a", count=5, **LARGE)
+        task = service.server.jobs._runner.live[job.id].task
+        for stage in ("encode", "denoise", "decode"):
+            service.add(stage)
+        until(lambda: service.publish() == 3)
+        until(lambda: job.status().state == "failed")
+        until(task.done)
+        assert job.status().outputs
+        assert not client.info().notices
+
+
 def test_a_kill_between_a_write_and_its_record_writes_nothing_twice(store, tmp_path):
     was_written = threading.Event()
     was_killed = threading.Event()
