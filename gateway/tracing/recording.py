@@ -16,12 +16,15 @@ from importlib.metadata import version
 
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as grpc_exporter
+from opentelemetry.exporter.otlp.proto.grpc.exporter import InvalidCompressionValueException
 from opentelemetry.exporter.otlp.proto.http import trace_exporter as http_exporter
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter, SpanExporter
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from ...api.config import ConfigError
+from ...api.logs import one_line
 from .sdk_log import capture_sdk_log
 from .settings import TracingSettings
 from .spans import FLUSH_SECONDS, Attributes, AttributeValue, Span, Tracer
@@ -114,10 +117,7 @@ class RecordingTracer(Tracer):
     def __init__(self, settings: TracingSettings, log_prompts: bool) -> None:
         capture_sdk_log()
         self.log_prompts = log_prompts
-        self._provider = TracerProvider(resource=_resource(), shutdown_on_exit=False)
-        for name in settings.exporters:
-            exporter = _exporter(name, settings.protocol)
-            self._provider.add_span_processor(BatchSpanProcessor(exporter))
+        self._provider = _make_provider(settings)
         self.sdk_tracer = self._provider.get_tracer("quadtone")
         self._ended: list[RecordingSpan] = []  # those that the SDK has yet to get
         self._loop = asyncio.get_running_loop()
@@ -148,6 +148,19 @@ class RecordingTracer(Tracer):
         self._ended = []
         for span in spans:
             span.hand_over()
+
+
+def _make_provider(settings: TracingSettings) -> TracerProvider:
+    """Set up the SDK, or raise ConfigError if it refuses one of the variables that it reads."""
+    try:
+        provider = TracerProvider(resource=_resource(), shutdown_on_exit=False)
+        for name in settings.exporters:
+            exporter = _exporter(name, settings.protocol)
+            provider.add_span_processor(BatchSpanProcessor(exporter))
+    except (ValueError, InvalidCompressionValueException) as error:
+        cause = one_line(str(error), 200)
+        raise ConfigError(f"the OTEL_ variables cannot be used: {cause}") from None
+    return provider
 
 
 def _resource() -> Resource:

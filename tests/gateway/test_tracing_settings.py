@@ -77,6 +77,19 @@ def test_a_bad_variable_is_named_and_no_secret_is_quoted(set_variables, name, va
     assert "made-up" not in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("OTEL_EXPORTER_OTLP_COMPRESSION", "zstd", "OTEL_EXPORTER_OTLP_COMPRESSION"),
+        ("OTEL_BSP_MAX_QUEUE_SIZE", "100", "max_queue_size"),
+    ],
+)
+def test_a_variable_that_the_sdk_refuses_gives_one_error(set_variables, name, value, cause):
+    set_variables(ENDPOINT | {"OTEL_EXPORTER_OTLP_PROTOCOL": "grpc", name: value})
+    with pytest.raises(ConfigError, match=cause), serving():
+        pass
+
+
 def test_a_missing_extra_is_named(set_variables, monkeypatch):
     set_variables(ENDPOINT)
     monkeypatch.delitem(sys.modules, "quadtone.gateway.tracing.recording", raising=False)
