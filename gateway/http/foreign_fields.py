@@ -59,7 +59,12 @@ UNSUPPORTED = (
         accepted=("high", "low"),  # the second is OpenAI's default
     ),
     Unsupported(
-        ("complexity", "bot_task", "sys_type", "system_prompt", "use_system_prompt"),
+        ("complexity",),
+        "No model has levels of planning",
+        accepted=("low", "medium", "high"),
+    ),
+    Unsupported(
+        ("bot_task", "sys_type", "system_prompt", "use_system_prompt"),
         "The only way to have a prompt rewritten is enhance",
         accepted=("none",),
     ),

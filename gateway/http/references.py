@@ -5,11 +5,12 @@ from ...api.file_kinds import is_sound, is_video
 from ...api.model_info import ModelInfo
 from ...api.request import has_files
 from ...protos.v1.api_pb2 import GenerateRequest
-from .fields import SpecialFields
+from .fields import ALIASES, SpecialFields
 from .setting import Setting
 
 REFERENCE_FIELDS = ("input_reference", "input_references", "image_reference", "reference_url")
 FRAME_OPTIONS = ("first_frame", "last_frame")
+CLIP_OPTIONS = ("video", "audio")
 # The values of vLLM-Omni's `task` and of SGLang's `task_type`.
 REFERENCES_TASK = "ref2va"
 TASKS_WITHOUT_FILES = ("t2i", "t2v", "t2va")
@@ -64,6 +65,10 @@ def _are_frames(files: dict[str, list[bytes]], fields: SpecialFields, model: Mod
         return False
     if "image" not in model.fields or "fl2va" in tasks:
         return True
-    given = dict(fields)
-    has_clips = len(files) > 1 or given["video_reference"] or given["audio_reference"]
+    has_clips = len(files) > 1 or _has_clip_field(fields)
     return "first_frame" in model.fields and not has_clips
+
+
+def _has_clip_field(fields: SpecialFields) -> bool:
+    """Whether the option `video` or `audio` is given, under any of its names."""
+    return any(value and ALIASES.get(field, field) in CLIP_OPTIONS for field, value in fields)

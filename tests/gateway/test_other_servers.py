@@ -120,6 +120,7 @@ VLLM_OMNI_DEFAULTS = {
     [
         (SGLANG_DEFAULTS, {}),
         (VLLM_OMNI_DEFAULTS, {}),
+        ({"complexity": "low"}, {}),
         ({"extra_headers": {"x-team": "a"}}, {}),
         ({"lora": {"name": "ink", "local_path": "/x", "scale": 0.5}}, {"use_lora": "ink:0.5"}),
         ({"lora": {"lora_name": "ink", "lora_scale": 2, "int_id": 1}}, {"use_lora": "ink:2.0"}),
@@ -273,6 +274,8 @@ def test_a_model_that_takes_references_gets_each_file_by_its_kind():
     assert options(input_reference=FIRST) == {"first_frame": FIRST}
     assert options(input_reference=FIRST, task="ref2va") == {"image": [FIRST]}
     assert options(image_reference=[FIRST, LAST, FIRST]) == {"image": [FIRST, LAST, FIRST]}
+    for name in ("video", "video_url", "video_reference"):
+        assert options(input_reference=FIRST, **{name: video}) == {"image": [FIRST]}
     assert options(input_references=[sound, FIRST, video]) == {
         "image": [FIRST],
         "video": [video],
