@@ -33,8 +33,8 @@ from quadtone.client import Client
 from quadtone.gateway.credentials import Credentials
 from quadtone.gateway.server import GatewayServer
 from quadtone.gateway.topology import Replica, Topology
-from quadtone.gateway.tracing.settings import replace_otel_variables
 from quadtone.gateway.tracing.spans import child_span
+from quadtone.gateway.variables import replace_gateway_variables
 from quadtone.workers.rpc.residency import Residency
 from quadtone.workers.rpc.runner import Runner
 from quadtone.workers.rpc.server import StageServer
@@ -78,7 +78,7 @@ async def serve(pipe: Connection) -> None:
 
 
 def run_gateway(variables: Mapping[str, str], pipe: Connection) -> None:
-    replace_otel_variables(variables)
+    replace_gateway_variables(variables)
     asyncio.run(serve(pipe))
 
 
