@@ -17,6 +17,7 @@ from yarl import URL
 
 from ...api.errors import DiskFull, InvalidRequest
 from ...api.messages import plain
+from ...api.object_store import StoreError
 from ...api.request_ids import using_caller_id
 from ...protos.v1.api_pb2 import CallbackStatus, Job
 from ..metrics import Metrics
@@ -131,10 +132,12 @@ class Callbacks:
         try:
             # The list may have changed since the job was accepted.
             url = self._settings.allowed_url(job.callback_url)
-            body = _message(await self._results.with_links(job))
+            body = _message(await self._results.with_links(job, raises_outage=True))
             answer = await _post(url, self._settings.headers(f"msg_{job.id}", body), body)
         except (InvalidRequest, _NoAnswer) as cause:
             error = str(cause)
+        except StoreError:
+            error = "the links to its results could not be signed"
         else:
             if 200 <= answer < 300:
                 log.info("%s: its callback was delivered", job.id)

@@ -100,7 +100,9 @@ class Jobs:
         return await self.with_links(await self.get(id, caller))
 
     async def get(self, id: str, caller: Caller) -> Job:
-        owner = None if caller.admin else caller.name
+        owner: str | None = caller.name
+        if caller.admin and caller.models is None:  # a job may be for any model
+            owner = None
         live = self._runner.live.get(id)
         if live and owner in (None, live.caller.name):
             await self._pay_for([live.job], caller)

@@ -82,16 +82,27 @@ class Results:
                 self._faults.pop(job.id, None)
                 self._service.results_fault = next(iter(self._faults.values()), "")
 
-    async def with_links(self, job: Job) -> Job:
-        """Return a job with a link in each uploaded output, or as it is if none can be signed."""
+    async def with_links(self, job: Job, raises_outage: bool = False) -> Job:
+        """Return a job with a link in each uploaded output, or as it is if none can be signed.
+
+        With `raises_outage`, a failure that may pass raises StoreError, for a caller that can wait.
+        """
         if not (self.is_on and job.results == self.folder_of(job)):
             return job
         try:
+            return await self._sign(job)
+        except StoreError as error:
+            if raises_outage and error.outage:
+                raise
+            log.warning("%s: no link: %s", job.id, error)
+            return job
+
+    async def _sign(self, job: Job) -> Job:
+        try:
             async with asyncio.timeout(SIGNING_SECONDS):
                 return await asyncio.wrap_future(self._signing.submit(self._add_links, job))
-        except (StoreError, TimeoutError) as error:
-            log.warning("%s: no link: %s", job.id, str(error) or "signing took too long")
-            return job
+        except TimeoutError:
+            raise StoreError("signing a link took too long", outage=True) from None
 
     async def _write_patiently(
         self, job: Job, output: Output, path: Path, may_be_there: bool

@@ -314,7 +314,7 @@ def test_a_detached_command_takes_both(receiver):
 
 
 def test_an_admin_finds_and_cancels_any_job_but_deletes_only_its_own(tmp_path):
-    keys = keys_file(tmp_path, ops={"role": "admin"}, shop={}, blog={})
+    keys = keys_file(tmp_path, ops={"role": "admin"}, shop={}, blog={"role": "admin", "models": []})
     with (
         serving(engine=Gated, keys_file=keys) as (service, _, _),
         service.client(token="ops") as ops,
@@ -324,10 +324,12 @@ def test_an_admin_finds_and_cancels_any_job_but_deletes_only_its_own(tmp_path):
         ended = shop.submit("a")
         assert ops.job(ended.id).result().data == ended.result().data
         running = shop.submit("wait denoise")
+        own = ops.submit("a")
+        assert failure(shop.job(own.id).status)[0] == StatusCode.NOT_FOUND
         for id in (ended.id, running.id):
             assert ops.job(id).status().key == "shop"
             assert failure(blog.job(id).status)[0] == StatusCode.NOT_FOUND
             assert failure(ops.job(id).delete)[0] == StatusCode.PERMISSION_DENIED
         assert running.status().state in ("queued", "running")
-        assert ops.jobs() == []
+        assert [job.id for job in ops.jobs()] == [own.id]
         assert ops.job(running.id).cancel().state == "cancelled"

@@ -7,6 +7,7 @@ import httpx2
 import pytest
 
 from quadtone.api.config import ConfigError, load_config
+from quadtone.api.object_store import Bucket, StoreError
 from quadtone.gateway.jobs import results
 from quadtone.gateway.jobs.results import check_results
 from support import fake_stage
@@ -61,6 +62,25 @@ def test_a_completed_job_is_in_the_bucket_and_gives_signed_links(store, tmp_path
 
         job.delete()
         assert len(store.keys()) == 2
+
+
+@pytest.mark.parametrize("passes", [True, False])
+def test_a_callback_waits_for_its_links_only_if_they_may_come(store, tmp_path, monkeypatch, passes):
+    def fail(*_):
+        raise StoreError("cannot sign", outage=passes)
+
+    signed_url = Bucket.signed_url
+    monkeypatch.setattr(Bucket, "signed_url", fail)
+    monkeypatch.setattr("quadtone.gateway.jobs.callbacks.FIRST_RETRY_SECONDS", 0.01)
+    with (
+        receiving(tmp_path) as receiver,
+        serving(callbacks=receiver.config, results=store.url) as (_, client, _),
+    ):
+        job = client.submit("a", callback_url=f"{receiver.url}/hooks")
+        until(lambda: job.status().callback.tries)
+        monkeypatch.setattr(Bucket, "signed_url", signed_url)
+        [call] = until(lambda: receiver.calls)
+    assert ("url" in call.verified()["data"]["outputs"][0]) == passes
 
 
 def test_a_video_has_its_link(store):
