@@ -16,6 +16,7 @@ from quadtone.protos.v1.api_pb2 import DESCRIPTOR
 from support.manual import PAGES, ROOT, blocks, links, prose, read
 
 GENERATOR = runpy.run_path(str(ROOT / "docs/reference.py"))
+MOST_WORDS_IN_GUIDES = 9000  # code included
 
 
 def anchors(page):
@@ -39,6 +40,14 @@ def test_links_and_anchors_resolve(page):
 
 def test_the_readme_leads_to_every_page():
     assert {page for page in PAGES if page.startswith("docs/")} <= set(links(prose("README.md")))
+
+
+def test_the_guides_stay_short():
+    section = read("README.md").partition("## Guides")[2].partition("## Reference")[0]
+    guides = {link for link in links(section) if link.endswith(".md")}
+    words = {guide: len(read(guide).split()) for guide in guides}
+    assert "docs/start.md" in words
+    assert sum(words.values()) < MOST_WORDS_IN_GUIDES, words
 
 
 @pytest.mark.parametrize("page", PAGES)
