@@ -86,7 +86,9 @@ class SleepingStage:
         steps_done, digest = SNAPSHOT_HEADER.unpack_from(snapshot)
         return SleepingState(digest, request.steps, steps_done)
 
-    def add_adapter(self, name: str, files: Sequence[LoraOption]) -> AdapterReport:
+    def add_adapter(
+        self, name: str, files: Sequence[LoraOption], max_bytes: float
+    ) -> AdapterReport:
         self.adapters[name] = Path(files[0].source).read_bytes()
         return AdapterReport(len(self.adapters[name]), [1])
 

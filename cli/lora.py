@@ -67,7 +67,7 @@ def remove(
     model: ModelName = None,
     owner: Owner = "",
     remove_all: Annotated[
-        bool, typer.Option("--all", help="Remove all of --owner's, as for a revoked key.")
+        bool, typer.Option("--all", help="Remove all of --owner's, from every model or --model.")
     ] = False,
 ) -> None:
     """Remove a LoRA that was added. Accepted requests still get it."""
@@ -77,14 +77,10 @@ def remove(
         raise ValueError("--all needs --owner KEY")
     with named_server(server_flags).client() as client:
         if name is None:
-            names = [lora.name for lora in client.loras(model=model, owner=owner)]
+            say(f"Removed {_remove_all(client, owner, model)}")
         else:
-            names = [name]
-        for each_name in names:
-            notice = client.remove_lora(each_name, model=model, owner=owner).notice
-            if notice:
-                say(notice)
-    say(f"Removed {name or len(names)}")
+            _remove_one(client, name, owner, model)
+            say(f"Removed {name}")
 
 
 def list_loras(
@@ -157,6 +153,25 @@ def _add_each(client: "Client", found: Sequence[tuple[str, Path]], model: str | 
         else:
             added[name] = path
     return len(added)
+
+
+def _remove_one(client: "Client", name: str, owner: str, model: str | None) -> None:
+    notice = client.remove_lora(name, model=model, owner=owner).notice
+    if notice:
+        say(notice)
+
+
+def _remove_all(client: "Client", owner: str, model: str | None) -> int:
+    """Remove a key's LoRAs from one model or from every model, and return their number."""
+    models = [model]
+    if model is None:
+        models = [status.name for status in client.info().models]
+    count = 0
+    for model_name in models:
+        for lora in client.loras(model=model_name, owner=owner):
+            _remove_one(client, lora.name, owner, model_name)
+            count += 1
+    return count
 
 
 def _to_json(lora: "Lora") -> dict[str, object]:

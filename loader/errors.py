@@ -7,6 +7,10 @@ class CheckpointError(ValueError):
     """A checkpoint cannot be loaded exactly as it was asked for."""
 
 
+class AdapterTooLarge(CheckpointError):
+    """An adapter takes more memory once it is loaded than it was given."""
+
+
 class HubUnavailable(CheckpointError, ConnectionError):
     """The hub is busy, down or out of reach. The input may be right, and a later try may work."""
 

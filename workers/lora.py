@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import re
 import sys
 from collections import defaultdict
@@ -15,7 +16,7 @@ from torch import Tensor
 from ..api.logs import one_line
 from ..api.lora import LoraOption
 from ..api.request import lora_weights
-from ..loader.errors import CheckpointError, listing
+from ..loader.errors import AdapterTooLarge, CheckpointError, listing
 from ..loader.files.checkpoint import Checkpoint
 from ..loader.files.stamps import Stamp
 from ..loader.lora.changes import Change
@@ -196,8 +197,16 @@ class Adapters:
             counts += f", {unused} unused"
         return f"{', '.join(labels)} ({counts})"
 
-    def add(self, name: str, options: Sequence[LoraOption]) -> AdapterReport:
-        files = [self._load(option) for option in options]
+    def add(
+        self, name: str, options: Sequence[LoraOption], max_bytes: float = math.inf
+    ) -> AdapterReport:
+        try:
+            files = self._load_within(options, max_bytes)
+        except AdapterTooLarge:
+            raise CheckpointError(
+                f"it takes more than {max_bytes} bytes once it is loaded, "
+                "which is the key's share of lora_cache_mib"
+            ) from None
         if self._takes_digests:
             sources = [self.model.adapter_source(option) for option in options]
             self._added_digests[name] = [adapter_digests(source) for source in sources]
@@ -295,11 +304,22 @@ class Adapters:
         with _naming(option):
             return self._load(option)
 
-    def _load(self, option: LoraOption) -> AdapterFile:
+    def _load_within(self, options: Sequence[LoraOption], max_bytes: float) -> list[AdapterFile]:
+        files = []
+        for option in options:
+            file = self._load(option, max_bytes)
+            files.append(file)
+            max_bytes -= file.nbytes  # which also counts a long header
+            if max_bytes < 0:
+                raise AdapterTooLarge
+        return files
+
+    def _load(self, option: LoraOption, max_bytes: float = math.inf) -> AdapterFile:
         by_component = {}
         unused = {}
         for name, matched in match_adapter(self.model, option, self.plans).items():
-            by_component[name] = load_adapter(matched, self.plans[name], self.device)
+            by_component[name] = load_adapter(matched, self.plans[name], self.device, max_bytes)
+            max_bytes -= by_component[name].nbytes
             unused.update(matched.unused)
         source = self.model.adapter_source(option)
         paths = source.files()

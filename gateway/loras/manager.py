@@ -1,8 +1,6 @@
 """The calls that add, list, download and remove adapters, and who may make each of them."""
 
-import asyncio
 import logging
-from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 
@@ -11,11 +9,11 @@ from ...api.lora import EVERY_OWNER, describe_choices
 from ...protos.v1 import api_pb2 as pb
 from ..keys import Caller
 from ..models import ModelState
-from ..request_checks import priority_of
 from ..scheduling.task import OutputTask
 from ..service import Service
 from .files import StoredLora, total_size
 from .matching import SHARED, Entry
+from .trials import KeyTrials
 from .upload import Upload, check_name, new_upload
 
 log = logging.getLogger(__name__)
@@ -40,7 +38,7 @@ class LoraManager:
         self._service = service
         self._loras = service.loras
         self._limits = service.lora_limits
-        self._trial_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by key
+        self._trials = KeyTrials(service)
 
     async def add(
         self, name: str, model: ModelState, owner: str, receive: Receive, caller: Caller
@@ -48,6 +46,7 @@ class LoraManager:
         """Store an uploaded adapter. Requests can name it only after every stage has tried it."""
         owner = _owner_of_upload(owner, caller)
         self._service.check_open()
+        self._trials.check_key(owner)
         check_name(name)
         self._check_can_take(name, model, owner, caller)
         with self._service.models.holding(model), self._limits.upload_slot(owner):
@@ -213,14 +212,7 @@ class LoraManager:
         if stored.lora.owner == SHARED:
             replies = await service.router.try_lora(task)
         else:
-            # It takes its turn like one of the key's requests, and only one at a time does.
-            task.priority = priority_of(request, caller)
-            task.key = caller.name
-            task.share = service.share_of(caller.name)
-            task.max_tries = 1
-            task.largest_adapter = self._limits.memory_allowance(caller.name)
-            async with self._trial_locks[caller.name]:
-                replies = await service.router.try_lora(task)
+            replies = await self._trials.run(task, caller)
 
         unused = list(dict.fromkeys(line for reply in replies for line in reply.unused))
         for index, file in enumerate(stored.lora.files):

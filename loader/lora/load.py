@@ -1,5 +1,6 @@
 """Reads one rank's share of an adapter that has been matched to a model."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ...kernels.linear.reference import activations
 from ...kernels.schemes.base import FULL, Weight
-from ..errors import CheckpointError
+from ..errors import AdapterTooLarge, CheckpointError
 from ..planning.plan import LayerPlan, Plan
 from ..shard import Ranges, Window
 from .branches import Branch, Factors, MatrixTerm, Product, Term, combine
@@ -47,8 +48,14 @@ class Adapter:
 
 
 @torch.no_grad()
-def load_adapter(matched: Matched, plan: Plan, device: torch.device) -> Adapter:
-    """Read what the plan's rank needs of an adapter, in the dtypes that the plan computes in."""
+def load_adapter(
+    matched: Matched, plan: Plan, device: torch.device, max_bytes: float = math.inf
+) -> Adapter:
+    """Read what the plan's rank needs of an adapter, in the dtypes that the plan computes in.
+
+    A small file can expand to the size of the model, so this stops once it passes `max_bytes`.
+    """
+    loaded_bytes = 0
     branches = defaultdict(list)
     differences = {}
     in_full = set()
@@ -59,6 +66,7 @@ def load_adapter(matched: Matched, plan: Plan, device: torch.device) -> Adapter:
                 difference = _difference(change, place, plan)
                 _check_finite(change, [difference.to(plan.tensors[place.name].dtype)])
                 differences[place.name] = difference
+                loaded_bytes += difference.nbytes
                 if change.in_full:
                     in_full.add(place.name)
                 continue
@@ -69,6 +77,9 @@ def load_adapter(matched: Matched, plan: Plan, device: torch.device) -> Adapter:
                 branch = _weight_branch(change, place, layer, gains, device)
             _check_finite(change, branch.tensors())
             branches[place.name].append(branch)
+            loaded_bytes += sum(tensor.nbytes for tensor in branch.tensors())
+        if loaded_bytes > max_bytes:
+            raise AdapterTooLarge
     combined = {name: combine(parts) for name, parts in branches.items()}
     return Adapter(combined, differences, frozenset(in_full))
 

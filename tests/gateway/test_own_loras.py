@@ -1,18 +1,22 @@
 """Adapters that a key adds for itself. The fake stages draw from a file's text."""
 
+import asyncio
 import hashlib
 import json
+import threading
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from grpc import StatusCode
 from typer.testing import CliRunner
 
+from quadtone.api.errors import GaveUp
 from quadtone.cli.main import app
 from quadtone.client import AsyncClient
-from quadtone.gateway.loras import manager
+from quadtone.gateway.loras import manager, trials
 from quadtone.gateway.loras.matching import SHARED, Entry
 from quadtone.workers.errors import WorkerBroken
 from quadtone.workers.rpc import adapters
@@ -177,6 +181,22 @@ def test_a_key_adds_only_to_its_models(tmp_path, file):
         assert shop.add_lora("style", file("x")).lora.model == "b"
 
 
+def test_a_keys_adapters_are_all_removed_from_every_model(tmp_path, file):
+    keys = keys_file(tmp_path, **KEYS)
+    with (
+        serving(models=[fake_model(name) for name in "abc"], keys_file=keys) as (service, _, _),
+        service.client(token="shop") as shop,
+    ):
+        server = SimpleNamespace(service=service)
+        for model in "abc":
+            shop.add_lora("style", file("x"), model=model)
+        remove_all = ["lora", "remove", "--all", "--owner", "shop"]
+        assert "Removed 1" in command(server, "ops", *remove_all, "--model", "b").stderr
+        assert "Removed 2" in command(server, "ops", *remove_all).stderr
+        for model in "abc":
+            assert shop.loras(model=model, owner="shop") == []
+
+
 def test_a_key_is_held_to_its_share_of_the_bytes_and_the_number(with_keys, file):
     large = file("x" * 200_000, "large.safetensors")
     with with_keys(lora_storage_mib=1, max_loras=8, engine=Gated) as server:
@@ -203,18 +223,17 @@ def test_a_key_is_held_to_its_share_of_the_bytes_and_the_number(with_keys, file)
 class Expanding(FakeStage):
     """An adapter that says "expands" takes a MiB once it is loaded."""
 
-    def add_adapter(self, name, files):
-        report = super().add_adapter(name, files)
-        if self.adapters[name] == "expands":
-            return replace(report, nbytes=1 << 20)
-        return report
+    def add_adapter(self, name, files, max_bytes):
+        if Path(files[0].source).read_text() == "expands" and max_bytes < 1 << 20:
+            raise ValueError(f"it passed {max_bytes} bytes")
+        return super().add_adapter(name, files, max_bytes)
 
 
 def test_a_key_cannot_push_anothers_adapter_off_a_worker(with_keys, file):
     with with_keys(lora_cache_mib=1, engine=Expanding) as server:
         version = server.studio.add_lora("style", file("x" * 200_000)).lora.version
-        for text in ("x" * 300_000, "expands"):
-            assert "lora_cache_mib" in failure(server.shop.add_lora, "large", file(text))[1]
+        assert "lora_cache_mib" in failure(server.shop.add_lora, "large", file("x" * 300_000))[1]
+        assert f"passed {1 << 18} bytes" in failure(server.shop.add_lora, "a", file("expands"))[1]
         for name in "abcdef":
             server.shop.add_lora(name, file("x" * 200_000))
         assert "lora_cache_mib" in failure(draw, server.shop, ["a", "b"])[1]
@@ -252,7 +271,7 @@ def test_an_upload_that_breaks_a_worker_is_tried_on_no_other(with_keys, file):
     tries = []
 
     class Breaking(FakeStage):
-        def add_adapter(self, name, files):
+        def add_adapter(self, name, files, max_bytes):
             tries.append(name)
             raise WorkerBroken("scripted")
 
@@ -262,10 +281,56 @@ def test_an_upload_that_breaks_a_worker_is_tried_on_no_other(with_keys, file):
         assert names(server.shop) == [("ink", "")]
 
 
+def lose_workers_on_poison(server, monkeypatch, may_fail):
+    """Have each trial of an adapter named "poison" lose its worker. Return the names tried."""
+    router = server.service.server.service.router
+    try_lora = router.try_lora
+    tried = []
+
+    async def try_or_lose(task):
+        tried.append(task.loras[0].lora.name)
+        if tried[-1] != "poison":
+            return await try_lora(task)
+        assert await asyncio.to_thread(may_fail.wait, 60)
+        raise GaveUp("scripted")
+
+    monkeypatch.setattr(router, "try_lora", try_or_lose)
+    return tried
+
+
+def test_a_key_whose_uploads_keep_breaking_workers_is_stopped(with_keys, file, monkeypatch):
+    path = file("x")
+    may_fail = threading.Event()
+    with with_keys() as server:
+        gateway = server.service.server.service
+        tried = lose_workers_on_poison(server, monkeypatch, may_fail)
+        server.shop.add_lora("style", path)
+
+        # The first caller leaves before its worker is lost.
+        with server.service.client(token="shop") as impatient:
+            server.pool.submit(impatient.add_lora, "poison", path)
+            until(lambda: "poison" in tried)
+        until(lambda: not gateway.lora_limits._uploads["shop"])
+        may_fail.set()
+        for _ in range(2):
+            assert failure(server.shop.add_lora, "poison", path)[0] == StatusCode.ABORTED
+
+        code, message = failure(server.shop.add_lora, "other", path)
+        assert code == StatusCode.PERMISSION_DENIED
+        assert "3 workers were lost" in message
+        assert tried == ["style", "poison", "poison", "poison"]
+        assert len(gateway.loras.files.versions) == 1
+        assert draw(server.shop)
+        server.studio.add_lora("other", path)
+
+        monkeypatch.setattr(trials, "LOSS_WINDOW_SECONDS", 0)
+        server.shop.add_lora("other", path)
+
+
 def test_a_worker_keeps_few_adapters_that_change_nothing_there(with_keys, file, monkeypatch):
     class Unchanged(FakeStage):
-        def add_adapter(self, name, files):
-            return replace(super().add_adapter(name, files), nbytes=0)
+        def add_adapter(self, name, files, max_bytes):
+            return replace(super().add_adapter(name, files, max_bytes), nbytes=0)
 
     monkeypatch.setattr(adapters, "MOST_WEIGHTLESS", 2)
     with with_keys(engine=Unchanged) as server:

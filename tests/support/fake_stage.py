@@ -146,7 +146,7 @@ class FakeStage:
             return script.partition(" ")[0]
         return None
 
-    def add_adapter(self, name, files):
+    def add_adapter(self, name, files, max_bytes):
         """A file's text scripts it too: "bad decode", "bad denoise 1", or "nothing"."""
         texts = [Path(file.source).read_text() for file in files]
         if {f"bad {self.name}", f"bad {self.name} {self.rank}"} & set(texts):

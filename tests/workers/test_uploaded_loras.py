@@ -5,6 +5,7 @@ import io
 import json
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from PIL import Image
 from quadtone.api.lora import versioned
 from quadtone.client import Client
 from quadtone.client.upload import Upload
+from quadtone.loader.lora import load
 from quadtone.protos.internal.stage_pb2 import LoadRequest
 from quadtone.workers.rpc.adapters import HeldAdapters
 from support.adapters import factors, linears, saved
@@ -58,6 +60,30 @@ def test_it_equals_the_same_file_at_the_start_and_leaves_other_requests_alone(
     assert_matches(adapted, generate(load_stages(tiny_flux, lora=[file], **options), ASK))
     assert_differs(adapted, before)
     assert torch.equal(generate(stages, ASK)["latents"], before["latents"])
+
+
+def test_a_small_file_that_expands_is_refused_before_all_of_it_is_loaded(
+    tiny_flux, tmp_path, monkeypatch
+):
+    """Each of its LoKrs is stored as two vectors, and is loaded as a matrix of the layer's size."""
+    layers = linears(tiny_flux)
+    tensors = {}
+    for name, (outputs, inputs) in layers.items():
+        tensors[f"transformer.{name}.lokr_w1"] = torch.ones(1, 1)
+        tensors[f"transformer.{name}.lokr_w2_a"] = torch.ones(outputs, 1)
+        tensors[f"transformer.{name}.lokr_w2_b"] = torch.ones(1, inputs)
+    file = Path(saved(tmp_path / "small.safetensors", tensors))
+    lora = next(Upload("small", [file]).messages()).lora.SerializeToString()
+    stage = load_stages(tiny_flux)["denoise"]
+    weight_branch = Mock(wraps=load._weight_branch)
+    monkeypatch.setattr(load, "_weight_branch", weight_branch)
+
+    request = LoadRequest(lora=lora, limit=1 << 30, largest=file.stat().st_size)
+    response = HeldAdapters(stage, None).load(request, file.read_bytes())
+    assert response.failure_kind == "InvalidRequest"
+    assert "the key's share of lora_cache_mib" in response.failure
+    assert 0 < weight_branch.call_count < len(layers) / 2
+    assert not stage.adapters.added
 
 
 def test_an_output_names_a_keys_own_adapter_and_not_its_owner(tiny_flux, tmp_path):

@@ -83,8 +83,13 @@ class Engine(Protocol[State]):
     def resume(self, request: GenerateRequest, snapshot: bytes) -> State:
         """Rebuild a captured state. Every rank raises `SnapshotRejected` if it does not fit."""
 
-    def add_adapter(self, name: str, files: Sequence[LoraOption]) -> AdapterReport:
-        """Load an adapter that requests can name. Raises ValueError if a file does not fit."""
+    def add_adapter(
+        self, name: str, files: Sequence[LoraOption], max_bytes: float
+    ) -> AdapterReport:
+        """Load an adapter that requests can name. Raises ValueError if a file does not fit.
+
+        It also raises that as soon as the adapter takes more than `max_bytes`.
+        """
 
     def remove_adapter(self, name: str) -> None: ...
 

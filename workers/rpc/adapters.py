@@ -3,6 +3,7 @@
 The gateway keeps every adapter's files, and sends one again whenever a replica lacks it.
 """
 
+import math
 import os
 import tempfile
 from collections import Counter, OrderedDict
@@ -78,18 +79,13 @@ class HeldAdapters:
         report = None
         refusal = ""
         try:
-            report = self._add_to_engine(name, lora, data)
+            report = self._add_to_engine(name, lora, data, request.largest or math.inf)
         except ServiceError as error:
             refusal = f"{type(error).__name__} {error}"
         size = report.nbytes if report else 0
         if self._group is not None:
             size = self._group.largest(size)
             refusal = self._group.any_text(refusal)
-        if not refusal and 0 < request.largest < size:
-            refusal = (
-                f"{InvalidRequest.__name__} lora '{lora.name}' takes {size} bytes once it is "
-                f"loaded, and the key's share of lora_cache_mib is {request.largest}"
-            )
 
         if report is None or refusal:
             if report is not None:
@@ -108,12 +104,12 @@ class HeldAdapters:
             self._remove(next(iter(self._weightless)))
         return LoadResponse(changed=report.changed, unused=report.unused, memory_bytes=size)
 
-    def _add_to_engine(self, name: str, lora: Lora, data: bytes) -> AdapterReport:
+    def _add_to_engine(self, name: str, lora: Lora, data: bytes, max_bytes: float) -> AdapterReport:
         if len(data) != sum(file.size for file in lora.files):
             raise StageFailed(f"the adapter '{lora.name}' did not arrive whole")
         with tempfile.TemporaryDirectory(prefix="quadtone-lora-") as folder:
             try:
-                return self._engine.add_adapter(name, _unpack(lora, data, Path(folder)))
+                return self._engine.add_adapter(name, _unpack(lora, data, Path(folder)), max_bytes)
             except WorkerBroken:
                 raise
             except ValueError as error:

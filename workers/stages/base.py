@@ -1,6 +1,7 @@
 """What the stages share: loading one rank's models, and running a request's calls on them."""
 
 import logging
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -145,8 +146,10 @@ class Stage(ABC):
         finally:
             self.release(state)
 
-    def add_adapter(self, name: str, files: Sequence[LoraOption]) -> AdapterReport:
-        return self._guarded(lambda: self.adapters.add(name, files))
+    def add_adapter(
+        self, name: str, files: Sequence[LoraOption], max_bytes: float = math.inf
+    ) -> AdapterReport:
+        return self._guarded(lambda: self.adapters.add(name, files, max_bytes))
 
     def remove_adapter(self, name: str) -> None:
         self.adapters.remove(name)
