@@ -4,6 +4,7 @@ The metadata is untrusted. Only numbers, prompts and words are taken from it, an
 model, a revision or a component.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -34,6 +35,7 @@ REPLACES = {
     "aspect_ratio": ("width", "height", "output_width", "output_height"),
     "width": ("output_width", "output_height"),
     "guidance": ("guidance_2",),
+    "max_sequence_length": ("long_prompt",),
 }
 VALUE_TYPES = {Kind.INTEGER: (int,), Kind.NUMBER: (int, float), Kind.SWITCH: (bool,)}
 DIFFERENCES_SHOWN = 40
@@ -101,9 +103,11 @@ class Like:
             raise ValueError(f"--like {self.path}: {error}") from None
 
     def default_output(self) -> Path:
-        """The usual name, unless writing to that would replace the earlier output."""
+        """The usual name, unless writing to that could replace the earlier output."""
         usual = Path(f"out.{self.file.format}")
-        if usual.exists() and usual.samefile(self.path):
+        # Several outputs are numbered.
+        has_usual_name = re.fullmatch(rf"out(-\d+)?\.{self.file.format}", self.path.name)
+        if has_usual_name and self.path.parent.samefile("."):
             return usual.with_stem("out-again")
         return usual
 

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 from quadtone.api.output_files import OutputFile
 from quadtone.api.picture_files import picture_file
+from quadtone.cli.like import Like
 from quadtone.cli.main import app
 from support.fake_stage import VIDEO_INFO
 from support.serving import in_process, serving
@@ -80,6 +81,20 @@ def test_other_flags_win_and_the_file_is_kept(server):
     }
     assert Path("out.mp4").read_bytes() == before
     assert metadata("out-again.mp4")["seed"] == 5
+
+
+def test_more_outputs_like_a_numbered_one_do_not_replace_it(server):
+    run("generate", "a", *SMALL, "--count", 2, *server)
+    before = Path("out-1.mp4").read_bytes()
+    assert like("out-1.mp4", "--count", 2, *server)["same_bytes"]
+    assert Path("out-1.mp4").read_bytes() == before
+    assert metadata("out-again-1.mp4")["seed"] == 7
+
+
+def test_a_prompt_length_cuts_the_prompt_as_it_does_without_a_file():
+    earlier = Like.read(Path(forged(max_sequence_length=512, long_prompt="whole")))
+    _, options = earlier.request(None, {"max_sequence_length": 8})
+    assert options == {"embed_prompt": True, "seed": 1, "max_sequence_length": 8}
 
 
 def test_a_jpeg_with_a_long_prompt_comes_again(server):
