@@ -1,16 +1,16 @@
 """Turns tracing on if the environment asks for it. Only then is OpenTelemetry imported."""
 
-from collections.abc import Callable
+import logging
 
-from ...api.config import ConfigError
-from .settings import TracingSettings, read_settings
+from .settings import read_settings
 from .spans import Tracer
+
+log = logging.getLogger(__name__)
 
 
 def check_tracing() -> None:
-    """Raise ConfigError if the environment asks for tracing that a gateway could not do."""
-    if read_settings() is not None:
-        _import_recording_tracer()
+    """Raise ConfigError if the environment's tracing settings are malformed."""
+    read_settings()
 
 
 def open_tracer(log_prompts: bool) -> Tracer:
@@ -18,16 +18,14 @@ def open_tracer(log_prompts: bool) -> Tracer:
     settings = read_settings()
     if settings is None:
         return Tracer()
-    tracer_class = _import_recording_tracer()
-    return tracer_class(settings, log_prompts)
-
-
-def _import_recording_tracer() -> Callable[[TracingSettings, bool], Tracer]:
     try:
         from .recording import RecordingTracer
     except ModuleNotFoundError as error:
-        raise ConfigError(
-            f"the OTEL_ variables ask for tracing, which needs {error.name}: "
-            "install quadtone[tracing], or set OTEL_TRACES_EXPORTER=none"
-        ) from None
-    return RecordingTracer
+        # A platform may set these variables for every program, so this stops no server.
+        log.warning(
+            "nothing is traced, because %s is missing: "
+            "install quadtone[tracing], or set OTEL_TRACES_EXPORTER=none",
+            error.name,
+        )
+        return Tracer()
+    return RecordingTracer(settings, log_prompts)

@@ -90,12 +90,13 @@ def test_a_variable_that_the_sdk_refuses_gives_one_error(set_variables, name, va
         pass
 
 
-def test_a_missing_extra_is_named(set_variables, monkeypatch):
+def test_a_missing_extra_is_named_and_stops_no_server(set_variables, monkeypatch, caplog):
     set_variables(ENDPOINT)
     monkeypatch.delitem(sys.modules, "quadtone.gateway.tracing.recording", raising=False)
     monkeypatch.setitem(sys.modules, "opentelemetry.exporter.otlp.proto.grpc", None)
-    with pytest.raises(ConfigError, match=r"install quadtone\[tracing\]"):
-        check_tracing()
+    with serving() as (_, client, _):
+        assert client.generate("a").data
+    assert "install quadtone[tracing]" in caplog.text
 
 
 def test_files_are_passed_on_with_absolute_paths(set_variables, monkeypatch, tmp_path):
