@@ -52,7 +52,7 @@ def whole_file(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def named_if_full(path: Path) -> Iterator[None]:
+def named_if_full(path: Path | str) -> Iterator[None]:
     """Add `path` to the error of a write that finds the disk full, which names no file."""
     try:
         yield

@@ -1,9 +1,11 @@
 """Objects in Amazon S3, Google Cloud Storage and Azure Blob Storage, through obstore."""
 
+import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import IO
 
 from .logs import one_line
 from .store_errors import StoreError, describe_failure
@@ -15,21 +17,12 @@ CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 WRITE_CHECK = ".quadtone-write-check"
 PARTS_IN_FLIGHT = 4  # of a large object's upload
 
-__all__ = ["Bucket", "StoreError", "is_object_url", "split_url"]
+__all__ = ["Bucket", "StoreError", "is_object_url", "is_valid_key", "parse_url"]
 
 
 def is_object_url(text: object) -> bool:
     """Return whether this is an s3://, gs:// or az:// URL. A `Path` cannot hold one."""
     return isinstance(text, str) and OBJECT_URL.match(text) is not None
-
-
-def split_url(url: str) -> tuple[str, str]:
-    """Split one object's URL into the URL of its prefix and its name."""
-    scheme, bucket_name, key = _parse(url)
-    if not key or url.endswith("/"):
-        raise StoreError(f"{url} names no file")
-    prefix, _, name = key.rpartition("/")
-    return f"{scheme}://{bucket_name}/{prefix}", name
 
 
 class Bucket:
@@ -40,7 +33,7 @@ class Bucket:
     """
 
     def __init__(self, url: str) -> None:
-        scheme, bucket_name, prefix = _parse(url)
+        scheme, bucket_name, prefix = parse_url(url)
         self.url = f"{scheme}://{bucket_name}/{prefix}".removesuffix("/")
         self._scheme = scheme
         self._prefix = f"{prefix}/" if prefix else ""
@@ -50,7 +43,9 @@ class Bucket:
         """Return an object's s3://, gs:// or az:// URL."""
         return f"{self.url}/{name}"
 
-    def put(self, name: str, data: bytes, content_type: str = "application/octet-stream") -> None:
+    def put(
+        self, name: str, data: bytes | IO[bytes], content_type: str = "application/octet-stream"
+    ) -> None:
         """Write an object, replacing any of that name. Readers see all of it or none."""
         key = self._key(name)
         attributes = {"Content-Type": content_type}
@@ -79,6 +74,12 @@ class Bucket:
         key = self._key(name)
         with self._errors("read", name):
             return bytes(self._store.get(key).bytes())
+
+    def stream(self, name: str) -> Iterator[bytes]:
+        """Yield an object's contents in chunks."""
+        key = self._key(name)
+        with self._errors("read", name):
+            yield from map(bytes, self._store.get(key).stream())
 
     def size(self, name: str) -> int | None:
         """Return an object's size in bytes, or None if it or the bucket is absent."""
@@ -126,12 +127,13 @@ class Bucket:
         with self._errors("sign a link to", name):
             return obstore.sign(self._store, "GET", key, timedelta(seconds=seconds))
 
-    def check_writable(self) -> None:
+    def check_writable(self, folder: str = "") -> None:
         """Write an empty object and delete it, to find a bad bucket before any work is done."""
-        with self._errors("write to", ""):
-            self._store.put(self._key(WRITE_CHECK), b"")
+        name = posixpath.join(folder, WRITE_CHECK)
+        with self._errors("write to", folder):
+            self._store.put(self._key(name), b"")
         with suppress(StoreError):  # credentials that may write but not delete are enough
-            self.delete(WRITE_CHECK)
+            self.delete(name)
 
     def _key(self, name: str) -> str:
         _check_key(name)
@@ -149,7 +151,7 @@ class Bucket:
             raise describe_failure(f"cannot {action} {place}", self._scheme, error) from None
 
 
-def _parse(url: str) -> tuple[str, str, str]:
+def parse_url(url: str) -> tuple[str, str, str]:
     """Return a URL's scheme, bucket and key. The key is taken as written, without %-decoding."""
     if not is_object_url(url):
         raise StoreError("a bucket's URL must start with s3://, gs:// or az://")
@@ -168,9 +170,13 @@ def _parse(url: str) -> tuple[str, str, str]:
     return scheme, bucket_name, key
 
 
-def _check_key(key: str) -> None:
+def is_valid_key(key: str) -> bool:
     has_bad_part = any(part in ("", ".", "..") for part in key.split("/"))
-    if has_bad_part or CONTROL_CHARACTER.search(key):
+    return not has_bad_part and not CONTROL_CHARACTER.search(key)
+
+
+def _check_key(key: str) -> None:
+    if not is_valid_key(key):
         raise StoreError(
             f"{one_line(key, 200)!r} cannot be a path in a bucket: "
             "it has a control character, or a part that is empty, `.` or `..`"

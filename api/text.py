@@ -3,9 +3,10 @@
 import json
 import logging
 import re
-from pathlib import Path
 
 from bs4.dammit import UnicodeDammit
+
+from .object_path import AnyPath, ObjectPath
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +19,7 @@ class NotText(ValueError):
     pass
 
 
-def read_text(path: Path, limit: int, encoding: str | None = None) -> str:
+def read_text(path: AnyPath, limit: int, encoding: str | None = None) -> str:
     """Read a file, without byte-order marks. A guessed encoding is logged, unless it is UTF-8."""
     data = _read_bytes(path, limit)
     if data.startswith(ARCHIVES):
@@ -39,8 +40,10 @@ def read_text(path: Path, limit: int, encoding: str | None = None) -> str:
     return text.replace("\ufeff", "").rstrip("\x1a")
 
 
-def _read_bytes(path: Path, limit: int) -> bytes:
+def _read_bytes(path: AnyPath, limit: int) -> bytes:
     """Read in pieces, because one read would reserve the whole limit, and a pipe has no size."""
+    if isinstance(path, ObjectPath):
+        return path.read_input(limit)
     pieces = []
     size = 0
     with path.open("rb") as file:
@@ -52,7 +55,7 @@ def _read_bytes(path: Path, limit: int) -> bytes:
     return b"".join(pieces)
 
 
-def _guess(data: bytes, path: Path) -> str:
+def _guess(data: bytes, path: AnyPath) -> str:
     """The form of Unicode that the first bytes show, if it fits, and otherwise Windows-1252."""
     in_order = [json.detect_encoding(data), "cp1252"]
     encoding = UnicodeDammit(data, user_encodings=in_order).original_encoding or "utf-8"

@@ -2,10 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,12 +12,15 @@ import typer
 from .connect import Endpoint, ModelSource, when_ready
 from .display import Slowdowns, console, make_bars, say
 from .flags import InProcess, ModelFlags, ModelOrName, RequestFlags, ServerFlags, flag
+from .outputs import parse_destination
 from .signals import Terminated
 
 if TYPE_CHECKING:
     from ..api.config import Config
     from ..api.model_info import ModelInfo
+    from ..api.object_path import AnyPath
     from ..client import Client
+    from ..client.batch.manifest import Manifest
     from ..client.batch.rows import Row
     from ..client.batch.run import Batch
     from ..client.batch.tasks import Task
@@ -29,12 +31,20 @@ SPEED_PERIOD = 4 * 3600  # seconds; long enough for rows of video
 
 
 def batch(
-    prompts_file: Annotated[
-        Path, typer.Argument(help="Text with a prompt a line, JSON Lines, CSV or TSV.")
+    prompts: Annotated[
+        str,
+        typer.Argument(
+            metavar="PROMPTS_FILE",
+            help="Text with a prompt a line, JSON Lines, CSV or TSV. It may be in a bucket.",
+        ),
     ],
-    out: Annotated[
-        Path,
-        typer.Option("--out", metavar="DIR", help="For the outputs, their manifest and a gallery."),
+    out_folder: Annotated[
+        str,
+        typer.Option(
+            "--out",
+            metavar="DIR",
+            help="A folder or a bucket's URL, for the outputs, their manifest and a gallery.",
+        ),
     ],
     request_flags: RequestFlags,
     model_flags: ModelFlags,
@@ -50,10 +60,10 @@ def batch(
     Run again, it does only what is missing or has changed. Request flags apply to the rows that
     leave that setting empty.
     """
-    from ..api.files import refuse_url
+    from ..api.object_path import parse_path
     from ..client.batch.gallery import write_gallery
     from ..client.batch.identity import own_model, with_signing
-    from ..client.batch.manifest import NAME, open_manifest
+    from ..client.batch.manifest import NAME
     from ..client.batch.migration import begun_unenhanced, kept_defaults, migrate, migrate_own
     from ..client.batch.models import RowModel, models_on_server
     from ..client.batch.names import names_from
@@ -62,7 +72,8 @@ def batch(
     from ..client.batch.tasks import pending_tasks
     from ..client.exchange import build_request
 
-    refuse_url(out)
+    prompts_file = parse_path(prompts)
+    out = parse_destination(out_folder)
     source = ModelSource(model, model_flags, server_flags, in_process)
     defaults = request_flags.options_for_own_files() | source.request_options
     if "previews" in defaults:
@@ -85,7 +96,7 @@ def batch(
         if source.is_remote:
             client, info = connect(source.remote())
             models = models_on_server(client, rows, model or "", prompts_file)
-            manifest = stack.enter_context(open_manifest(out))
+            manifest = stack.enter_context(_open_manifest(out))
             migrate(manifest, info)
         else:
             config, entries = _own_models(source, rows, defaults, prompts_file)
@@ -95,7 +106,7 @@ def batch(
                 cell: RowModel(with_signing(own_model(options[name]), signs))
                 for cell, name in entries.items()
             }
-            manifest = stack.enter_context(open_manifest(out))
+            manifest = stack.enter_context(_open_manifest(out))
             migrate_own(manifest, config.model_options())
         tasks = pending_tasks(rows, defaults, models, manifest, names)
         say(f"{len(rows)} rows: {len(rows) - len(tasks)} already done, {len(tasks)} to do")
@@ -127,8 +138,18 @@ def batch(
         )
 
 
+def _open_manifest(folder: "AnyPath") -> AbstractContextManager["Manifest"]:
+    from ..api.object_path import ObjectPath
+    from ..client.batch.bucket_manifest import open_bucket_manifest
+    from ..client.batch.manifest import open_manifest
+
+    if isinstance(folder, ObjectPath):
+        return open_bucket_manifest(folder)
+    return open_manifest(folder)
+
+
 def _own_models(
-    source: ModelSource, rows: Sequence["Row"], defaults: Mapping[str, Any], prompts_file: Path
+    source: ModelSource, rows: Sequence["Row"], defaults: Mapping[str, Any], prompts_file: "AnyPath"
 ) -> tuple["Config", dict[str, str]]:
     """Return the config to serve, and for each `model` cell the name of its entry in that."""
     from ..client.batch.models import refuse_model_column
@@ -153,7 +174,7 @@ def _own_models(
 
 
 def _check_tasks(
-    tasks: Sequence["Task"], defaults: Mapping[str, Any], info: "ModelInfo", prompts_file: Path
+    tasks: Sequence["Task"], defaults: Mapping[str, Any], info: "ModelInfo", prompts_file: "AnyPath"
 ) -> list["GenerateRequest"]:
     """Check every task against the model, and return the largest request, to plan memory for."""
     from ..api.memory import request_size
@@ -176,7 +197,7 @@ def _check_tasks(
     return [] if largest is None else [largest]
 
 
-def _run_tasks(run: "Batch", tasks: Sequence["Task"], width: int, prompts_file: Path) -> int:
+def _run_tasks(run: "Batch", tasks: Sequence["Task"], width: int, prompts_file: "AnyPath") -> int:
     """Do the tasks while showing their progress, and return how many failed."""
     slowdowns = Slowdowns(run.client, run.defaults.get("model"))
     slowdowns.show()

@@ -10,7 +10,7 @@ from .bench_report import print_report
 from .connect import named_server, when_ready
 from .display import make_bars, say
 from .flags import Encoding, Json, RequestFlags, ServerFlags, flag
-from .generate import check_writable
+from .outputs import check_writable
 
 if TYPE_CHECKING:
     from ..client import Client

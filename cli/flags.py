@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, get_args, get_origin
 
 import typer
 
-from ..api.options import FILE_KINDS, OPTIONS, Kind
+from ..api.options import FILES, OPTIONS, Kind
 
 if TYPE_CHECKING:
     from ..api.config import Config
@@ -40,7 +40,7 @@ ModelOrName = Annotated[
 ModelName = Annotated[
     str | None, flag("One of the server's models. Default: the first.", "NAME", "--model")
 ]
-REQUEST_TYPES = {Kind.INTEGER: int, Kind.NUMBER: float, **dict.fromkeys(FILE_KINDS, Path)}
+REQUEST_TYPES = {Kind.INTEGER: int, Kind.NUMBER: float}
 
 
 class FlagGroup:
@@ -133,11 +133,17 @@ class RequestFlags(FlagGroup):
 
     def options(self) -> dict[str, Any]:
         """As the client's keywords."""
+        from ..api.object_path import parse_path
         from ..client.batch.cells import parse_size
 
         options = dict(self.values)
         if "size" in options:
             options["width"], options["height"] = parse_size(options.pop("size"))
+        for name in options.keys() & FILES:
+            if OPTIONS[name].repeated:
+                options[name] = [parse_path(text) for text in options[name]]
+            else:
+                options[name] = parse_path(options[name])
         return options
 
     def options_for_own_files(self) -> dict[str, Any]:

@@ -1,20 +1,19 @@
 """`quadtone generate`: one request, and its files."""
 
 import json
-import os
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from .connect import ModelSource
 from .display import Slowdowns, progress_bars, say, workers_json
 from .flags import InProcess, Json, ModelFlags, ModelOrName, RequestFlags, ServerFlags, flag
+from .outputs import check_writable, parse_destination, save_preview, save_result
 
 if TYPE_CHECKING:
     from ..api.model_info import ModelInfo
-    from ..client import Preview, Result
     from ..protos.v1.api_pb2 import GenerateRequest
 
 
@@ -25,17 +24,17 @@ def generate(
     prompt: Annotated[
         str | None, typer.Argument(help="What to draw. --like may give it.", show_default=False)
     ] = None,
-    output: Annotated[
-        Path | None,
+    output_name: Annotated[
+        str | None,
         typer.Option(
             "--output",
             "-o",
             metavar="FILE",
-            help=".png, .jpg, .webp, .mp4 or .safetensors. Default: out.*",
+            help=".png, .jpg, .webp, .mp4 or .safetensors, here or in a bucket. Default: out.*",
         ),
     ] = None,
     like_file: Annotated[
-        Path | None,
+        str | None,
         flag("Take an earlier output's settings, and say what then differs.", "FILE", "--like"),
     ] = None,
     model: ModelOrName = None,
@@ -52,17 +51,18 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Make a picture or a video, with a running server or with workers started for it."""
-    from ..api.files import refuse_url
+    from ..api.object_path import ObjectPath, parse_path
     from ..client.exchange import build_request
     from ..client.result import format_for
 
+    output = parse_destination(output_name) if output_name else None
     source = ModelSource(model, model_flags, server_flags, in_process)
     options = request_flags.options_for_own_files() | source.request_options
     like = None
     if like_file:
         from .like import Like
 
-        like = Like.read(like_file)
+        like = Like.read(parse_path(like_file))
         given = request_flags.options() | source.request_options
         prompt, options = like.request(prompt, given)
         like.configure(source, given)
@@ -70,12 +70,16 @@ def generate(
     if prompt is None:
         raise ValueError("the prompt is missing; give one, or give --like FILE")
     if output:
-        refuse_url(output)
         options["format"] = format_for(output)
     request = build_request(prompt, options)
     if detach and not source.is_remote:
         raise ValueError(
             "--detach needs --server: a model that the command loads ends with the command"
+        )
+    if detach and isinstance(output, ObjectPath):
+        raise ValueError(
+            "with --detach, nothing would be written to the bucket. "
+            "Give the URL to `quadtone job get -o`, or start the server with --results"
         )
     if (callback_url or job_metadata) and not detach:
         raise ValueError("--callback-url and --job-metadata need --detach, which makes a job")
@@ -101,7 +105,7 @@ def generate(
             return
         slowdowns = Slowdowns(client, source.name_on_server)
         with progress_bars(request.count, on_accepted=slowdowns.show) as show:
-            on_preview = partial(_save_preview, (output or Path("out")).with_suffix(".preview.jpg"))
+            on_preview = partial(save_preview, (output or Path("out")).with_suffix(".preview.jpg"))
             result = client.generate(prompt, on_progress=show, on_preview=on_preview, **options)
         report = save_result(result, output)
         if like:
@@ -122,47 +126,3 @@ def _parse_job_metadata(items: list[str]) -> dict[str, str]:
             raise ValueError(f"--job-metadata gives {name!r:.80} twice")
         metadata[name] = text
     return metadata
-
-
-def save_result(result: "Result", output: Path | None) -> dict[str, Any]:
-    """Writes the files, and gives what --json prints of them."""
-    paths = result.save(output or f"out.{result.outputs[0].format}")
-    for path, saved in zip(paths, result.outputs, strict=True):
-        facts = f"seed {saved.seed}, {saved.timings['total']:.2f} s"
-        if saved.cached_steps:
-            facts += f", {saved.cached_steps} steps cached"
-        say(f"Wrote {path} ({facts})")
-        if saved.revised_prompt:
-            say(f"Revised prompt: {saved.revised_prompt}")
-    outputs = list(map(str, paths))
-    report = {
-        "model": result.model,
-        "seed": result.seed,
-        "outputs": outputs,
-        "timings": result.timings,
-        "cached_steps": result.cached_steps,
-    }
-    if result.revised_prompt:
-        report["revised_prompt"] = result.revised_prompt
-        report["revised_prompts"] = [saved.revised_prompt for saved in result.outputs]
-    return report
-
-
-def _save_preview(path: Path, preview: "Preview") -> None:
-    from ..api.files import whole_file
-
-    with whole_file(path) as unfinished:
-        unfinished.write_bytes(preview.data)
-    say(f"Wrote {path} (step {preview.step} of {preview.steps})")
-
-
-def check_writable(output: Path | None, count: int) -> None:
-    """Refuse an output that could not be written, before the work is done."""
-    from ..client.result import numbered
-
-    path = numbered(output or Path("out.png"), min(max(count, 1), 2))[0]
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if path.is_dir():
-        raise ValueError(f"cannot write {path}: it is a folder")
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise ValueError(f"cannot write {path}: {folder} is not a folder that can be written to")

@@ -13,9 +13,10 @@ from ..api.logs import escaped, one_line
 from .connect import named_server
 from .display import progress_bars, say
 from .flags import Json, ServerFlags, flag
-from .generate import check_writable, save_result
+from .outputs import check_writable, parse_destination, save_result
 
 if TYPE_CHECKING:
+    from ..api.object_path import AnyPath
     from ..client import Client
     from ..client.jobs import Job as JobHandle
     from ..protos.v1.api_pb2 import Job
@@ -55,8 +56,8 @@ def list_jobs(
 def get(
     id: Id,
     server_flags: ServerFlags,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: out.*")
+    output_name: Annotated[
+        str | None, flag("A file, here or in a bucket. Default: out.*", "FILE", "--output", "-o")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -64,12 +65,11 @@ def get(
 
     Of a job that fails or is cancelled, it writes the outputs that were finished.
     """
-    from ..api.files import refuse_url
     from ..client import RequestError
     from ..client.result import format_for
 
+    output = parse_destination(output_name) if output_name else None
     if output:
-        refuse_url(output)
         format_for(output)
     with named_server(server_flags).client() as client:
         job = client.job(id)
@@ -101,17 +101,18 @@ def delete(id: Id, server_flags: ServerFlags) -> None:
     say(f"{id}: deleted")
 
 
-def _save_finished(job: "JobHandle", output: Path | None) -> None:
+def _save_finished(job: "JobHandle", output: "AnyPath | None") -> None:
     """Write each output that can be fetched, under the name that it has in a whole result."""
     from ..client import RequestError
-    from ..client.result import numbered
+    from ..client.result import numbered, write_output
 
     status = job.status()
     paths = numbered(output or Path(f"out.{status.request.format}"), status.request.count)
     for finished in status.outputs:
         with suppress(RequestError):  # it is damaged, which the command's own error says
             fetched = job.output(finished.index)
-            path = fetched.save(paths[finished.index])
+            path = paths[finished.index]
+            write_output(fetched, path)
             say(f"Wrote {path} (seed {fetched.seed})")
 
 

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from ..api.object_path import AnyPath
 from ..api.options import FILES, OPTIONS, Kind, Option
 from ..api.output_files import OutputFile
 from ..client.differences import Comparison, compare, shown
@@ -45,15 +46,16 @@ DIFFERENCES_SHOWN = 40
 class Like:
     """The earlier output."""
 
-    path: Path
+    path: AnyPath
     file: OutputFile
 
     @classmethod
-    def read(cls, path: Path) -> Self:
-        if not path.is_file():
+    def read(cls, path: AnyPath) -> Self:
+        if isinstance(path, Path) and not path.is_file():
             raise ValueError(f"--like {path} is not a file")
+        data = path.read_bytes()
         try:
-            file = OutputFile.parse(path.read_bytes())
+            file = OutputFile.parse(data)
         except ValueError as error:
             raise ValueError(f"--like {path} {error}") from None
         if "seed" not in file.metadata:
@@ -105,6 +107,8 @@ class Like:
     def default_output(self) -> Path:
         """The usual name, unless writing to that could replace the earlier output."""
         usual = Path(f"out.{self.file.format}")
+        if not isinstance(self.path, Path):
+            return usual
         # Several outputs are numbered.
         has_usual_name = re.fullmatch(rf"out(-\d+)?\.{self.file.format}", self.path.name)
         if has_usual_name and self.path.parent.samefile("."):

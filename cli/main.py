@@ -181,8 +181,11 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _is_bad_input(error: Exception) -> bool:
+    from ..api.store_errors import StoreError
     from ..client import RequestError
 
+    if isinstance(error, StoreError):
+        return not error.outage
     if isinstance(error, RequestError):
         return error.code().name in BAD_INPUT_CODES
     # An outage of the hub is a ValueError too.

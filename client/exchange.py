@@ -11,6 +11,8 @@ from typing import Any
 
 import grpc
 
+from ..api.object_path import ObjectPath
+from ..api.object_store import StoreError
 from ..api.options import FILES, MAX_SEED, OPTIONS
 from ..api.request import given_files
 from ..api.seeds import seed_from_field, seed_to_field
@@ -111,7 +113,7 @@ def build_request(prompt: str, options: Mapping[str, Any]) -> api_pb2.GenerateRe
 
 
 def _field_value(name: str, value: object) -> Any:
-    if OPTIONS[name].repeated and isinstance(value, str | bytes | os.PathLike):
+    if OPTIONS[name].repeated and isinstance(value, str | bytes | os.PathLike | ObjectPath):
         value = [value]
     if name in FILES and isinstance(value, list | tuple):
         return [_read_if_path(name, file) for file in value]
@@ -148,6 +150,8 @@ def _check_size(request: api_pb2.GenerateRequest) -> None:
 
 
 def _read_if_path(name: str, given: object) -> object:
+    if isinstance(given, ObjectPath):
+        return _read_object(name, given)
     if not isinstance(given, str | os.PathLike):
         return given
     try:
@@ -160,6 +164,15 @@ def _read_if_path(name: str, given: object) -> object:
         message = f"{name} is too large: {given} is over a whole request's limit of {limit}"
         raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, message)
     return data
+
+
+def _read_object(name: str, path: ObjectPath) -> bytes:
+    try:
+        return path.read_input(MAX_REQUEST_BYTES)
+    except StoreError as error:
+        if error.outage:
+            raise
+        raise ValueError(f"{name}: {error}") from None
 
 
 def is_load_failure(message: str) -> bool:

@@ -4,8 +4,12 @@ import io
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from ..api.files import refuse_url, whole_file
+from ..api.object_path import AnyPath, ObjectPath
+
+PathT = TypeVar("PathT", bound=AnyPath)
 
 # The format to ask the server for, by file extension.
 FORMATS = {
@@ -18,13 +22,13 @@ FORMATS = {
 }
 
 
-def format_for(path: Path) -> str:
+def format_for(path: AnyPath) -> str:
     if path.suffix.lower() not in FORMATS:
         raise ValueError(f"cannot write {path}: the extension must be one of {', '.join(FORMATS)}")
     return FORMATS[path.suffix.lower()]
 
 
-def numbered(path: Path, count: int) -> list[Path]:
+def numbered(path: PathT, count: int) -> list[PathT]:
     """The paths for `count` outputs: `path` itself for one, and numbered copies of it for more."""
     if count == 1:
         return [path]
@@ -51,7 +55,7 @@ class Output:
             unfinished.write_bytes(data)
         return path
 
-    def _convert(self, path: Path) -> bytes:
+    def _convert(self, path: AnyPath) -> bytes:
         """A PNG is lossless, so the other kinds of picture can be made from it."""
         wanted = format_for(path)
         if wanted == self.format:
@@ -79,6 +83,14 @@ class Output:
 
             return save({"frames": numpy.asarray(picture)[None]}, {"quadtone": notes})
         return picture_file(picture, wanted, notes)
+
+
+def write_output(output: Output, path: AnyPath) -> None:
+    """Save an output, locally or in a bucket."""
+    if isinstance(path, ObjectPath):
+        path.write_bytes(output._convert(path))
+    else:
+        output.save(path)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from quadtone.workers.imports import long_lived_imports
+from support.clouds import CLOUD_PREFIXES, variables_for
 
 # Compiled code would otherwise go into the user's own cache.
 os.environ.setdefault(
@@ -28,6 +29,11 @@ os.environ["LOCAL_KERNELS"] = (
 for name in list(os.environ):
     if name.startswith("OTEL_"):
         del os.environ[name]
+# obstore would otherwise use the user's own cloud account, or ask a metadata service for one.
+for name in list(os.environ):
+    if name.startswith(CLOUD_PREFIXES):
+        del os.environ[name]
+os.environ.update(variables_for("http://127.0.0.1:1"))
 # A shell's background job starts with Ctrl-C ignored, and the commands that tests interrupt would
 # inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

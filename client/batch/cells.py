@@ -6,9 +6,10 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, TypeGuard
 
+from ...api.object_path import AnyPath, ObjectPath
+from ...api.object_store import StoreError, is_object_url
 from ...api.options import FILE_KINDS, FILES, OPTIONS, SWITCHES, Kind
 from ...api.step_cache import NO_CACHE
 from ...api.switches import read_switch
@@ -83,7 +84,7 @@ def parse_size(text: str) -> tuple[int, int]:
 
 
 def read_cells(
-    cells: Iterable[tuple[str | None, Any]], folder: Path, thousands: str = ""
+    cells: Iterable[tuple[str | None, Any]], folder: AnyPath, thousands: str = ""
 ) -> dict[str, Any]:
     """Read one row as the client's keywords, with any of the user's own cells under `OWN`.
 
@@ -140,7 +141,7 @@ def _is_list_of_text(value: object) -> TypeGuard[list[str]]:
     return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
-def _value(name: str, text: str, folder: Path, thousands: str) -> Any:
+def _value(name: str, text: str, folder: AnyPath, thousands: str) -> Any:
     if name == "size":
         return parse_size(text)
     kind = OPTIONS[name].kind
@@ -168,15 +169,31 @@ def _adapters(text: str) -> tuple[str, ...]:
     return tuple(re.findall(r"[^\s,;|]+", text))
 
 
-def _find(text: str, folder: Path) -> Path | None:
+def _find(text: str, folder: AnyPath) -> AnyPath | None:
     """The file that a cell names, also if it was written with Windows' backslashes."""
-    for path in (folder / os.path.expanduser(text), folder / text.replace("\\", "/")):
-        if os.path.isfile(path):
+    for path in _candidates(text, folder):
+        if isinstance(path, ObjectPath):
+            if path.input_size() is not None:
+                return path
+        elif os.path.isfile(path):
             return path
     return None
 
 
-def _file(name: str, text: str, folder: Path) -> Path:
+def _candidates(text: str, folder: AnyPath) -> list[AnyPath]:
+    """The paths that a cell may mean. A prompt file in a bucket cannot name a local file."""
+    if is_object_url(text):
+        try:
+            return [ObjectPath.parse(text)]
+        except StoreError:  # the cell may hold several URLs
+            return []
+    with_slashes = folder / text.replace("\\", "/")
+    if isinstance(folder, ObjectPath):
+        return [folder / text, with_slashes]
+    return [folder / os.path.expanduser(text), with_slashes]
+
+
+def _file(name: str, text: str, folder: AnyPath) -> AnyPath:
     path = _find(text, folder)
     if path:
         return path
@@ -185,7 +202,7 @@ def _file(name: str, text: str, folder: Path) -> Path:
     )
 
 
-def _files(name: str, text: str, folder: Path) -> tuple[Path, ...]:
+def _files(name: str, text: str, folder: AnyPath) -> tuple[AnyPath, ...]:
     """The files in a cell: one a line, or separated by a `;` or `|` that is not part of a name."""
     paths = []
     for line in text.splitlines():

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from html import escape
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from ...api.files import whole_file
+from ...api.object_path import AnyPath
 from .manifest import Manifest
 
 PAGE = "gallery.html"
@@ -28,20 +27,18 @@ small { display: block; opacity: .7 }
 """
 
 
-def write_gallery(manifest: Manifest) -> Path | None:
+def write_gallery(manifest: Manifest) -> AnyPath | None:
     """Write the page, unless there are no rows or somebody else's file has its name."""
     path = manifest.folder / PAGE
     if not manifest.entries or (path.exists() and not path.read_bytes().startswith(MARK.encode())):
         return None
     done = [entry.model for entry in manifest.entries.values() if entry.model]
     model_names = {str(model.get("name")) for model in done}
-    with (
-        whole_file(path) as unfinished,
-        unfinished.open("w", encoding="utf-8", errors="replace") as page,
-    ):
-        page.write(MARK + HEAD)
+    with manifest.replace_file(PAGE) as page:
+        page.write((MARK + HEAD).encode())
         for number in sorted(manifest.entries):
-            page.writelines(_figures(manifest.record(number), show_model=len(model_names) > 1))
+            for figure in _figures(manifest.record(number), show_model=len(model_names) > 1):
+                page.write(figure.encode(errors="replace"))
     return path
 
 

@@ -3,9 +3,9 @@
 import json
 import re
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+from ...api.object_path import AnyPath
 from .cells import columns, read_cells
 from .rows import BadLine, UnreadRows
 
@@ -17,7 +17,7 @@ class _Pairs(list[tuple[str, Any]]):
     """A JSON object that keeps a key given twice."""
 
 
-def json_rows(text: str, folder: Path, own: str) -> UnreadRows:
+def json_rows(text: str, folder: AnyPath, own: str) -> UnreadRows:
     decoder = json.JSONDecoder(object_pairs_hook=_Pairs, parse_constant=_parse_constant)
     line = 1
     start = 0
@@ -51,7 +51,7 @@ def _plain(value: object, room: int = DEEPEST) -> object:
     return [_plain(item, room - 1) for item in value]
 
 
-def _json_row(value: object, folder: Path, own: str) -> dict[str, Any]:
+def _json_row(value: object, folder: AnyPath, own: str) -> dict[str, Any]:
     if isinstance(value, str):
         return read_cells([("prompt", value)], folder)
     if not isinstance(value, _Pairs):

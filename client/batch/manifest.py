@@ -3,14 +3,17 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 from ...api.files import UNFINISHED, locked, named_if_full, whole_file
+from ...api.object_path import AnyPath
 from ...api.options import MAX_SEED
+from ..result import Output
 from .identity import ModelIdentity
 
 FORMAT_VERSION = 2
@@ -60,10 +63,10 @@ def identity(key: str, name: str | None) -> str:
     return f"named {name.casefold()}"
 
 
-class Manifest:
+class Manifest(ABC):
     """An open manifest. A row's last record counts, and `entries` is keyed by the row's number."""
 
-    def __init__(self, folder: Path, file: BinaryIO) -> None:
+    def __init__(self, folder: AnyPath, file: IO[bytes]) -> None:
         self.folder = folder
         self._file = file
         self.entries: dict[int, Entry] = {}
@@ -71,12 +74,37 @@ class Manifest:
         self._untidy = False
         self._load()
 
+    @abstractmethod
+    def store(
+        self, record: dict[str, Any], outputs: Mapping[str, Output], old_files: Mapping[str, None]
+    ) -> None:
+        """Write a finished row's outputs by their names, in place of its old files, and record it.
+
+        A `writing` record comes first, so that the old record never vouches for the new files.
+        """
+
+    @abstractmethod
+    def file_names(self) -> Iterable[str]:
+        """Return the names of the files in the folder."""
+
+    @abstractmethod
+    def has_file(self, name: str) -> bool:
+        """Return whether a name in the folder is taken."""
+
+    @abstractmethod
+    def replace_file(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        """Yield a file to write to, which gets this name in the folder once it is whole."""
+
+    @abstractmethod
+    def _size(self, name: str) -> int | None:
+        """Return the size of a file in the folder, or None if it is absent."""
+
     def append(self, record: dict[str, Any]) -> None:
         """Add a record. One that was read from the manifest keeps its format version."""
         record = {"format_version": FORMAT_VERSION} | record
         offset = self._file.seek(0, os.SEEK_END)
         self._untidy = True
-        with named_if_full(self.folder / NAME):
+        with named_if_full(str(self.folder / NAME)):
             self._file.write(_encode(record))
             self._file.flush()
         self._index(record, offset)
@@ -107,7 +135,7 @@ class Manifest:
         """Leave one record a row, in order. Nothing may be appended afterwards."""
         if not self._untidy:
             return
-        with whole_file(self.folder / NAME) as unfinished, unfinished.open("wb") as file:
+        with self.replace_file(NAME) as file:
             for _, entry in sorted(self.entries.items()):
                 file.write(_encode(self._read(entry) | {"line": entry.line}))
 
@@ -171,6 +199,33 @@ class Manifest:
     def _are_whole(self, files: Mapping[str, int | None]) -> bool:
         return all(self._size(name) == size for name, size in files.items())
 
+
+class LocalManifest(Manifest):
+    """An open manifest in a local folder."""
+
+    folder: Path
+
+    def store(
+        self, record: dict[str, Any], outputs: Mapping[str, Output], old_files: Mapping[str, None]
+    ) -> None:
+        self.append(record | {"status": "writing", "files": {**old_files, **record["files"]}})
+        for name, output in outputs.items():
+            output.save(self.folder / name)
+        for name in old_files.keys() - outputs.keys():
+            (self.folder / name).unlink(missing_ok=True)
+        self.append(record)
+
+    def file_names(self) -> Iterable[str]:
+        return os.listdir(self.folder)
+
+    def has_file(self, name: str) -> bool:
+        return os.path.lexists(self.folder / name)
+
+    @contextmanager
+    def replace_file(self, name: str) -> Iterator[IO[bytes]]:
+        with whole_file(self.folder / name) as unfinished, unfinished.open("wb") as file:
+            yield file
+
     def _size(self, name: str) -> int | None:
         with suppress(FileNotFoundError):
             return os.stat(os.path.join(self.folder, name)).st_size
@@ -178,7 +233,7 @@ class Manifest:
 
 
 @contextmanager
-def open_manifest(folder: Path) -> Iterator[Manifest]:
+def open_manifest(folder: Path) -> Iterator[LocalManifest]:
     """Holds the folder for one batch. If that records nothing, no manifest is left."""
     with ExitStack() as stack:
         try:
@@ -190,7 +245,7 @@ def open_manifest(folder: Path) -> Iterator[Manifest]:
         except OSError as error:
             reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
             raise ManifestError(f"cannot write to {folder}: {reason}") from None
-        manifest = Manifest(folder, file)
+        manifest = LocalManifest(folder, file)
         for leftover in folder.glob(UNFINISHED):  # from a run that was killed
             leftover.unlink()
         try:

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from grpc import StatusCode
 
+from ...api.object_path import AnyPath
 from ...protos.v1.api_pb2 import InfoResponse
 from ..client import Client
 from ..exchange import RequestError
@@ -25,7 +25,7 @@ class RowModel:
 RowModels = Mapping[str, RowModel]
 
 
-def models_on_server(client: Client, rows: Sequence[Row], default: str, path: Path) -> RowModels:
+def models_on_server(client: Client, rows: Sequence[Row], default: str, path: AnyPath) -> RowModels:
     """Describe each model that the rows need. `default` is for the rows that name none."""
     models = {}
     for name, info in ask_about_models(client, rows, default, path).items():
@@ -36,7 +36,7 @@ def models_on_server(client: Client, rows: Sequence[Row], default: str, path: Pa
 
 
 def ask_about_models(
-    client: Client, rows: Sequence[Row], default: str, path: Path
+    client: Client, rows: Sequence[Row], default: str, path: AnyPath
 ) -> dict[str, InfoResponse]:
     """Return the server's Info for each `model` cell, or name the lines whose model it lacks."""
     first_lines: dict[str, int] = {}
@@ -60,7 +60,7 @@ def ask_about_models(
     return answers
 
 
-def refuse_model_column(rows: Sequence[Row], path: Path) -> None:
+def refuse_model_column(rows: Sequence[Row], path: AnyPath) -> None:
     """For a command that loads one model itself."""
     for row in rows:
         if row.model:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...api.object_path import AnyPath
 from ..result import numbered
 from .cells import OWN, known_column
 from .rows import BadLine, Problems, Row
@@ -23,7 +24,7 @@ def file_stem(text: str) -> str:
 
 
 def names_from(
-    column: str, rows: Sequence[Row], defaults: Mapping[str, Any], path: Path
+    column: str, rows: Sequence[Row], defaults: Mapping[str, Any], path: AnyPath
 ) -> list[str]:
     """Give each row a file stem from a column.
 

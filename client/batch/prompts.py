@@ -4,9 +4,10 @@ import io
 import re
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any, TextIO
 
+from ...api.object_path import AnyPath
+from ...api.object_store import StoreError
 from ...api.options import FILES
 from ...api.text import CONTROL, NotText, read_text
 from ..exchange import build_request
@@ -27,7 +28,7 @@ CODE_FENCE = re.compile(r"(?<![^\r\n])```\w*(?![^\r\n])")
 Setting = tuple[str, Any]
 
 
-def read_prompts(path: Path, encoding: str | None = None, own: str = "") -> list[Row]:
+def read_prompts(path: AnyPath, encoding: str | None = None, own: str = "") -> list[Row]:
     """Read every row, or raise an error that names the lines at fault.
 
     `own` is a column to keep as the user's own, although it has no #.
@@ -42,8 +43,12 @@ def read_prompts(path: Path, encoding: str | None = None, own: str = "") -> list
                 options = read()
                 if options:
                     rows.append(_make_row(line, options, interned))
+            except StoreError:  # the fault is the bucket's, and not the row's
+                raise
             except ValueError as error:
                 problems.add(BadLine(line, str(error)))
+    except StoreError:
+        raise
     except OSError as error:
         raise PromptFileError(f"cannot read {path}: {error.strerror}") from None
     except NotText as error:
@@ -83,7 +88,7 @@ def _open_lines(text: str) -> TextIO:
     return io.TextIOWrapper(io.BytesIO(CODE_FENCE.sub("", text).encode()), "utf-8")
 
 
-def _unread_rows(path: Path, file: TextIO, own: str) -> UnreadRows:
+def _unread_rows(path: AnyPath, file: TextIO, own: str) -> UnreadRows:
     """Tell the kind of file from its name and its first lines, and split it into rows."""
     suffix = path.suffix.lower()
     top = list(islice(file, HEADER_WITHIN))
@@ -109,6 +114,6 @@ def _unread_rows(path: Path, file: TextIO, own: str) -> UnreadRows:
     return _text_rows(file, path.parent)
 
 
-def _text_rows(file: TextIO, folder: Path) -> UnreadRows:
+def _text_rows(file: TextIO, folder: AnyPath) -> UnreadRows:
     for line, text in enumerate(file, 1):
         yield line, partial(read_cells, [("prompt", text)], folder)

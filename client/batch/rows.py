@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ...api.logs import one_line
+from ...api.object_path import AnyPath
 
 PROBLEMS_SHOWN = 10
 
@@ -45,7 +45,7 @@ class Row:
 class Problems:
     """Gathers a file's faults, so that one run names them all."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: AnyPath) -> None:
         self._path = path
         self._count = 0
         self._shown: list[str] = []

@@ -1,6 +1,5 @@
 """Sends a batch's rows to a server, several at a time, and stores what comes back."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 
 from grpc import StatusCode
 
+from ...api.object_store import StoreError
 from ...protos.v1.api_pb2 import InfoResponse
 from ..client import Client
 from ..exchange import RequestError, is_load_failure
@@ -104,6 +104,8 @@ class Batch:
         try:
             result = future.result()
             names = self._file_names(task, result, old_files)
+        except StoreError:  # the fault is the bucket's, and not the row's
+            raise
         except (RequestError, ValueError) as error:
             if isinstance(error, RequestError) and self._would_fail_every_row(error):
                 raise
@@ -111,21 +113,15 @@ class Batch:
                 # Its files are good for their own settings. A mistyped flag must not cost them.
                 self.manifest.append(previous | {"failed_change": str(error)})
             else:
-                self._record(task, "failed", old_files, error=str(error))
+                self.manifest.append(self._record(task, "failed", old_files, error=str(error)))
             return str(error)
 
         outputs = dict(zip(names, result.outputs, strict=True))
         new_files = {name: len(output.data) for name, output in outputs.items()}
-        # If the run is killed from here on, the old record must not vouch for the new files.
-        self._record(task, "writing", old_files | new_files)
-        for name, output in outputs.items():
-            output.save(self.manifest.folder / name)
-        for name in old_files.keys() - new_files.keys():
-            (self.manifest.folder / name).unlink(missing_ok=True)
         facts: dict[str, object] = {"seconds": round(result.timings["total"], 3)}
         if result.revised_prompt:
             facts["revised_prompts"] = [output.revised_prompt for output in result.outputs]
-        self._record(task, "done", new_files, **facts)
+        self.manifest.store(self._record(task, "done", new_files, **facts), outputs, old_files)
         return None
 
     def _would_fail_every_row(self, error: RequestError) -> bool:
@@ -139,13 +135,13 @@ class Batch:
         base = self.manifest.folder / f"{stem}.{result.outputs[0].format}"
         paths = numbered(base, len(result.outputs))
         for path in paths:
-            if path.name not in old_files and os.path.lexists(path):
+            if path.name not in old_files and self.manifest.has_file(path.name):
                 raise ValueError(f"{path} exists, and is not this row's; move it away")
         return [path.name for path in paths]
 
     def _record(
         self, task: Task, status: str, files: Mapping[str, int | None], **more: object
-    ) -> None:
+    ) -> dict[str, Any]:
         record = {
             "number": task.number,
             "line": task.row.line,
@@ -162,4 +158,4 @@ class Batch:
             record["name"] = task.name
         if task.row.extra:
             record["extra"] = task.row.extra
-        self.manifest.append(record)
+        return record

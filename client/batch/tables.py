@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
+from ...api.object_path import AnyPath
 from ...api.options import OPTIONS
 from .cells import columns, known_column, read_cells
 from .rows import BadLine, UnreadRows
@@ -81,7 +81,7 @@ def _reader(lines: Iterable[str], delimiter: str, strict: bool = True) -> "Reade
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
-def table_rows(file: TextIO, header: Header, folder: Path, own: str) -> UnreadRows:
+def table_rows(file: TextIO, header: Header, folder: AnyPath, own: str) -> UnreadRows:
     """The rows below the header."""
     delimiter = header.delimiter
     reader = _reader(islice(file, header.line - 1, None), delimiter)
@@ -123,7 +123,7 @@ def _quoting_advice(delimiter: str) -> str:
 
 
 def _table_row(
-    headings: list[str], names: list[str | None], cells: list[str], folder: Path, delimiter: str
+    headings: list[str], names: list[str | None], cells: list[str], folder: AnyPath, delimiter: str
 ) -> dict[str, Any]:
     for index, cell in enumerate(map(str.strip, cells)):
         is_row_number = index == 0 and cell.isdigit()  # as pandas and R write them

@@ -2,16 +2,16 @@
 
 import functools
 import hashlib
-import os
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
-from pathlib import Path
 from typing import Any
 
+from ...api.object_path import AnyPath, ObjectPath
 from ...api.options import FILES
 from ...api.request import lora_weights
+from ...protos.transport import MAX_REQUEST_BYTES
 from ..exchange import build_request
 from .identity import ModelIdentity, digest, same_model
 from .manifest import OUTPUT_NAME, Entry, Manifest, identity
@@ -81,7 +81,7 @@ def _keys(rows: Sequence[Row], defaults: Mapping[str, Any], models: RowModels) -
         if not row.model:  # the flag counts through the model's identity, as it does with no server
             options.pop("model", None)
         for name in options.keys() & FILES:
-            if isinstance(options[name], Path):
+            if isinstance(options[name], AnyPath):
                 options[name] = file_digest(options[name])
             else:
                 options[name] = [file_digest(path) for path in options[name]]
@@ -94,7 +94,9 @@ def _keys(rows: Sequence[Row], defaults: Mapping[str, Any], models: RowModels) -
     return keys
 
 
-def _file_digest(path: Path) -> str:
+def _file_digest(path: AnyPath) -> str:
+    if isinstance(path, ObjectPath):
+        return hashlib.sha256(path.read_input(MAX_REQUEST_BYTES)).hexdigest()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -106,7 +108,7 @@ def _assign_numbers(identities: Sequence[str], manifest: Manifest) -> list[int]:
     number is free, and otherwise the lowest that is.
     """
     kept = _kept_numbers(identities, manifest)
-    on_disk = _numbers_on_disk(manifest.folder)
+    on_disk = _numbers_on_disk(manifest)
     # A file that looks like an output, but is not in the manifest, is somebody else's.
     taken = (on_disk - manifest.entries.keys()).union(kept.values())
     positions = range(1, len(identities) + 1)
@@ -143,9 +145,9 @@ def _kept_numbers(identities: Sequence[str], manifest: Manifest) -> dict[int, in
     return kept
 
 
-def _numbers_on_disk(folder: Path) -> set[int]:
+def _numbers_on_disk(manifest: Manifest) -> set[int]:
     numbers = set()
-    for name in os.listdir(folder):
+    for name in manifest.file_names():
         match = OUTPUT_NAME.fullmatch(name)
         if match:
             numbers.add(int(match[1]))

@@ -6,7 +6,7 @@ import urllib.request
 
 import pytest
 
-from quadtone.api.object_store import Bucket, StoreError, is_object_url, split_url
+from quadtone.api.object_store import Bucket, StoreError, is_object_url
 from quadtone.api.store_errors import describe_failure
 from quadtone.api.store_settings import open_store
 from support.buckets import SECRET, clear_cloud_variables, serve_bucket
@@ -112,12 +112,9 @@ def test_a_bad_url_is_refused_without_its_secret(url):
     assert "hidden" not in str(caught.value)
 
 
-def test_urls_are_recognised_and_split():
+def test_urls_are_recognised():
     assert is_object_url("S3://b")
     assert not is_object_url("https://b/x")
-    assert split_url("gs://b/a/x.png") == ("gs://b/a", "x.png")
-    with pytest.raises(StoreError, match="names no file"):
-        split_url("gs://b/a/")
 
 
 def test_a_missing_library_is_named(monkeypatch):

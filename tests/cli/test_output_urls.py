@@ -12,10 +12,6 @@ from quadtone.client import Output, Result
 # Each names a file, a model or a server that cannot be used.
 # A command that began its work would report that instead.
 COMMANDS = [
-    "generate a --model ./absent -o s3://bucket/x.png",
-    "generate a --server nowhere --detach -o s3://bucket/x.png",
-    "job get job_1 --server nowhere -o s3://bucket/x.png",
-    "batch absent.csv --out s3://bucket/pictures",
     "quantize ./absent -o s3://bucket/model",
     "compare ./absent ./absent --out s3://bucket",
 ]
@@ -27,6 +23,19 @@ def test_a_command_refuses_a_url(command, tmp_path, monkeypatch):
     result = CliRunner().invoke(app, command.split())
     assert result.exit_code == 2
     assert result.stderr.startswith("Error: cannot write to a URL (s3://...). Give a local path")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("url", ["https://host/x.png", "s3:/bucket/x.png"])
+@pytest.mark.parametrize(
+    "command",
+    ["generate a --model ./absent -o", "job get job_1 --server nowhere -o", "batch a.csv --out"],
+)
+def test_a_command_that_writes_to_buckets_refuses_other_urls(command, url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(app, [*command.split(), url])
+    assert result.exit_code == 2
+    assert "a URL that starts with s3://, gs:// or az://" in result.stderr
     assert not list(tmp_path.iterdir())
 
 

@@ -16,8 +16,8 @@ from contextlib import contextmanager
 from werkzeug.serving import WSGIRequestHandler, make_server
 from werkzeug.wrappers import Request, Response
 
-CLOUD_PREFIXES = ("AWS_", "GOOGLE_", "AZURE_", "GCE_", "SERVICE_ACCOUNT", "IDENTITY_")
-SECRET = "bWFkZS11cC1zZWNyZXQ="
+from quadtone.api.object_path import connection_to
+from support.clouds import CLOUD_PREFIXES, SECRET, variables_for
 
 
 class QuietHandler(WSGIRequestHandler):
@@ -58,6 +58,9 @@ class FakeStore:
             response = self._serve(request, key)
             self.after_request(request.method, key)
         return response(environ, start_response)
+
+    def __iter__(self):
+        return iter(self._objects())
 
     def keys(self):
         return set(self._objects())
@@ -105,8 +108,8 @@ class FakeStore:
 
     def _fail(self, request, status, code):
         """Answer with an error that quotes a secret, as S3's own may."""
-        request.get_data()
         self.failures += 1
+        request.get_data()
         body = f"<Error><Code>{code}</Code><Message>{SECRET}</Message></Error>"
         return Response(body, status, content_type="application/xml")
 
@@ -117,25 +120,11 @@ def clear_cloud_variables(monkeypatch):
             monkeypatch.delenv(name)
 
 
-def variables_for(endpoint):
-    """Return the variables that send all three clouds' requests to `endpoint`."""
-    return {
-        "AWS_ENDPOINT_URL": endpoint,
-        "AWS_REGION": "us-east-1",
-        "AWS_ACCESS_KEY_ID": "made-up-key",
-        "AWS_SECRET_ACCESS_KEY": SECRET,
-        "GOOGLE_BASE_URL": endpoint,
-        "GOOGLE_BEARER_TOKEN": SECRET,
-        "AZURE_STORAGE_ENDPOINT": endpoint,
-        "AZURE_STORAGE_ACCOUNT_NAME": "madeup",
-        "AZURE_STORAGE_ACCOUNT_KEY": SECRET,
-    }
-
-
 @contextmanager
 def serve_bucket(monkeypatch):
     """Serve a new bucket from a thread, and point this process's environment at it."""
     clear_cloud_variables(monkeypatch)
+    connection_to.cache_clear()
     store = FakeStore()
     server = make_server("127.0.0.1", 0, store, threaded=True, request_handler=QuietHandler)
     store.endpoint = f"http://127.0.0.1:{server.server_port}"
