@@ -18,8 +18,8 @@ COPY . /source
 RUN pip wheel --no-deps --wheel-dir /wheel /source
 
 FROM tools
-# Such as [flashinfer].
-ARG EXTRAS=""
+# Add flashinfer for its back ends.
+ARG EXTRAS="[signing,storage,tracing]"
 COPY constraints.txt /tmp/constraints.txt
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
     pip install --no-cache-dir --constraint /tmp/constraints.txt "$(ls /wheel/*.whl)${EXTRAS}"

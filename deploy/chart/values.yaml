@@ -82,7 +82,8 @@ secrets:
   keys: ""  # key `keys.yaml`: named API keys, beside that token. A change needs no restart
   hubToken: ""  # key `token`, for gated models
   tls: ""  # keys `tls.crt` and `tls.key`. Default: no TLS
-  signing: ""  # keys `tls.crt` and `tls.key`, to sign outputs with. The image needs the `signing` extra
+  signing: ""  # keys `tls.crt` and `tls.key`, to sign outputs with
+  storage: ""  # its keys become the head pod's variables, such as AWS_ACCESS_KEY_ID, for config.results or a batch's URLs
   rayToken: ""  # key `auth_token`. Default: KubeRay generates one
 
 service:
@@ -112,13 +113,13 @@ metrics:
   dashboard: false  # monitoring/dashboard.json in a ConfigMap that Grafana's sidecar loads
 
 batch:
-  # A file on the data volume or, if `prompts` is given, the name that says which format that is in.
+  # A file on the data volume, a URL such as s3://bucket/prompts.csv or, if `prompts` is given, the name that says which format that is in.
   promptsFile: prompts.txt
   prompts: ""
-  out: out
+  out: out  # a folder on the data volume, or a URL such as s3://bucket/pictures
   args: []  # request flags, such as [--steps, "4"]
   retries: 2  # each resumes where the last one stopped
-  # Mounted at /data in the head pod.
+  # Mounted at /data in the head pod. No claim is made if `out` is a URL.
   data:
     existingClaim: ""
     size: 10Gi
@@ -126,6 +127,7 @@ batch:
     accessMode: ReadWriteOnce
 
 env: []  # for every Ray container
+podLabels: {}
 podAnnotations: {}
 serviceAccountName: ""
 podSecurityContext:

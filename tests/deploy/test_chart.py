@@ -46,6 +46,7 @@ EVERYTHING = {
         "hubToken": "hub",
         "tls": "tls",
         "rayToken": "ray",
+        "storage": "cloud",
     },
     "modelCache": {"size": "1Ti", "storageClass": "fast"},
     "state": {"size": "10Gi"},
@@ -58,6 +59,7 @@ EVERYTHING = {
     },
     "env": [{"name": "NCCL_DEBUG", "value": "WARN"}],
     "podAnnotations": {"team": "art"},
+    "podLabels": {"team": "art"},
     "serviceAccountName": "quadtone",
 }
 
@@ -366,6 +368,25 @@ def test_a_batch_gets_its_prompts_its_flags_and_a_volume_that_outlives_it(tmp_pa
     assert release.all("PersistentVolumeClaim") == []
 
 
+def test_a_batch_in_a_bucket_has_no_volume():
+    batch = {"promptsFile": "s3://in/p.csv", "out": "gs://out/pictures"}
+    release = Release(mode="batch", batch=batch, secrets={"storage": "cloud"})
+    words = shlex.split(release.job["entrypoint"])
+    assert words[:5] == ["quadtone", "batch", "s3://in/p.csv", "--out", "gs://out/pictures"]
+    assert release.all("PersistentVolumeClaim") == []
+    assert "persistentVolumeClaim" not in json.dumps(release.job)
+    assert "/data" not in json.dumps(release.job)
+    assert container(release.head)["envFrom"] == [{"secretRef": {"name": "cloud"}}]
+
+
+def test_only_a_servers_head_gets_the_buckets_credentials():
+    labels = {"azure.workload.identity/use": "true"}
+    release = Release(config={"results": "az://b"}, secrets={"storage": "cloud"}, podLabels=labels)
+    assert container(release.head)["envFrom"] == [{"secretRef": {"name": "cloud"}}]
+    assert "envFrom" not in container(release.workers[0])
+    assert release.head["template"]["metadata"]["labels"].items() >= labels.items()
+
+
 def test_a_prompt_file_reaches_the_batch_byte_for_byte(tmp_path):
     (path := tmp_path / "p.csv").write_bytes("prompt\r\ncafé\r\n".encode("cp1252"))
     result = helm(
@@ -377,6 +398,10 @@ def test_a_prompt_file_reaches_the_batch_byte_for_byte(tmp_path):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
+        (
+            {"mode": "batch", "batch": {"promptsFile": "s3://b/p.txt", "prompts": "a"}},
+            "batch.prompts must be empty",
+        ),
         ({"ray": {"objectStore": "1Gi"}}, "must be smaller than head.sharedMemory (512Mi)"),
         (
             {"workers": {"sharedMemory": "128Mi"}},

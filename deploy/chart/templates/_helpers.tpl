@@ -41,6 +41,19 @@ labels:
 {{- end -}}
 {{- end }}
 
+{{/* The claim for a batch's files, if it has one. A batch that writes to a bucket gets no new claim. */}}
+{{- define "quadtone.dataClaim" -}}
+{{- $batch := .Values.batch -}}
+{{- if and (eq .Values.mode "batch") (or $batch.data.existingClaim (not (contains "://" $batch.out))) -}}
+{{ $batch.data.existingClaim | default (printf "%s-data" (include "quadtone.name" .)) }}
+{{- end -}}
+{{- end }}
+
+{{/* Takes a batch's path on its volume, or a URL. */}}
+{{- define "quadtone.dataPath" -}}
+{{ ternary . (print "/data/" .) (contains "://" .) }}
+{{- end }}
+
 {{- define "quadtone.apiSecret" -}}
 {{ .Values.secrets.apiToken | default (printf "%s-api-token" (include "quadtone.name" .)) }}
 {{- end }}

@@ -49,6 +49,7 @@ template:
     labels:
       {{- include "quadtone.selector" $root | nindent 6 }}
       app.kubernetes.io/component: {{ .role }}
+      {{- with $values.podLabels }}{{ toYaml . | nindent 6 }}{{ end }}
     annotations:
       checksum/config: {{ include "quadtone.configChecksum" $root | quote }}
       # KubeRay leaves tolerations out when it decides whether the pods have changed.
@@ -114,6 +115,10 @@ template:
             valueFrom: {secretKeyRef: {name: {{ include "quadtone.apiSecret" $root | quote }}, key: token}}
           {{- end }}
           {{- with $values.env }}{{ toYaml . | nindent 10 }}{{ end }}
+        {{- if and $head $values.secrets.storage }}
+        envFrom:
+          - secretRef: {name: {{ quote $values.secrets.storage }}}
+        {{- end }}
         # Only Ray's health can restart a pod, so a model may take any time to load.
         {{- $ray := "httpGet: {path: /api/healthz, port: 52365}, timeoutSeconds: 5" }}
         startupProbe: { {{- $ray }}, periodSeconds: 5, failureThreshold: 120}
@@ -133,7 +138,7 @@ template:
           {{- end }}
           - {name: config, mountPath: /etc/quadtone}
           - {name: config, mountPath: /home/quadtone/ray_bootstrap_config.yaml, subPath: ray_bootstrap_config.yaml}
-          {{- if not $serving }}
+          {{- if include "quadtone.dataClaim" $root }}
           - {name: data, mountPath: /data}
           {{- end }}
           # Whole folders, because Kubernetes never updates a file that is mounted by subPath.
@@ -157,9 +162,9 @@ template:
       {{- end }}
       - name: config
         configMap: {name: {{ quote $name }}}
-      {{- if not $serving }}
+      {{- with include "quadtone.dataClaim" $root }}
       - name: data
-        persistentVolumeClaim: {claimName: {{ $values.batch.data.existingClaim | default (print $name "-data") | quote }}}
+        persistentVolumeClaim: {claimName: {{ quote . }}}
       {{- end }}
       {{- range $volume, $secret := $secrets }}
       - name: {{ $volume }}

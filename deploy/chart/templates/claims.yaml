@@ -1,10 +1,10 @@
 {{- $claims := dict "-models" .Values.modelCache }}
-{{- if eq .Values.mode "batch" }}
+{{- if include "quadtone.dataClaim" . }}
 {{- if not (or .Values.batch.data.existingClaim .Values.batch.data.size) }}
-{{- fail "a batch needs a volume for its outputs: give batch.data.size or batch.data.existingClaim" }}
+{{- fail "a batch needs a volume for its outputs: give batch.data.size or batch.data.existingClaim, or a URL as batch.out" }}
 {{- end }}
 {{- $_ := set $claims "-data" .Values.batch.data }}
-{{- else }}
+{{- else if eq .Values.mode "serve" }}
 {{- $_ := set $claims "-state" (default dict .Values.state) }}
 {{- end }}
 {{- range $suffix, $claim := $claims }}
