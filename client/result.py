@@ -4,7 +4,7 @@ import io
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from ..api.files import refuse_url, whole_file
 from ..api.object_path import AnyPath, ObjectPath
@@ -32,7 +32,7 @@ def numbered(path: PathT, count: int) -> list[PathT]:
     """The paths for `count` outputs: `path` itself for one, and numbered copies of it for more."""
     if count == 1:
         return [path]
-    return [path.with_stem(f"{path.stem}-{index}") for index in range(count)]
+    return [cast(PathT, path.with_stem(f"{path.stem}-{index}")) for index in range(count)]
 
 
 @dataclass(frozen=True)

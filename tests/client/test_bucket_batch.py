@@ -3,6 +3,7 @@
 import io
 import json
 import subprocess
+import tempfile
 import threading
 from contextlib import suppress
 
@@ -217,6 +218,24 @@ def test_the_journal_stays_short_and_costs_the_same_for_each_row(store, monkeypa
     with open_bucket_manifest(folder) as manifest:
         done = [number for number, entry in manifest.entries.items() if entry.model]
     assert sorted(done) == list(range(11, 41))
+
+
+def test_a_large_file_is_streamed_both_ways_through_an_outage(store):
+    def fail_the_first_five_parts(method, key):
+        store.outage = method == "PUT" and store.failures < 5
+
+    path = ObjectPath.parse(f"{store.url}/manifest.jsonl")
+    assert not path.exists()
+    data = bytes(range(256)) * 44_000  # three parts
+    store.before_request = fail_the_first_five_parts
+    with tempfile.TemporaryFile() as file:
+        file.write(data)
+        path.upload(file)
+        file.write(b"more")
+        path.download(file)
+        file.seek(0)
+        assert file.read() == data
+    assert store.puts == {"manifest.jsonl": 1}
 
 
 def test_a_row_names_pictures_from_the_prompt_file_or_by_url(batch, store):
