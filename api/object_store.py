@@ -13,7 +13,9 @@ from .store_settings import open_store
 
 OBJECT_URL = re.compile(r"(s3|gs|az)://", re.IGNORECASE)
 BUCKET_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
-CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
+# Control characters, and the surrogates that stand for bytes which are not UTF-8.
+BAD_CHARACTER = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+LONGEST_KEY = 1024  # bytes, in S3 and in Google Cloud Storage
 WRITE_CHECK = ".quadtone-write-check"
 PARTS_IN_FLIGHT = 4  # of a large object's upload
 
@@ -67,7 +69,12 @@ class Bucket:
             self._store.put(key, data, attributes=attributes, mode="create")
             return True
         # An earlier attempt may have been stored although its answer was lost.
-        return self.size(name) == len(data) and self.get(name) == data
+        size = self.size(name)
+        if size is None:
+            # obstore also gives AlreadyExistsError for S3's 409, which asks for another try.
+            message = f"cannot write {self.url_of(name)}: another write to it is under way"
+            raise StoreError(message, outage=True)
+        return size == len(data) and self.get(name) == data
 
     def get(self, name: str) -> bytes:
         """Return an object's contents. If it is absent, the error's `missing` is true."""
@@ -171,13 +178,15 @@ def parse_url(url: str) -> tuple[str, str, str]:
 
 
 def is_valid_key(key: str) -> bool:
-    has_bad_part = any(part in ("", ".", "..") for part in key.split("/"))
-    return not has_bad_part and not CONTROL_CHARACTER.search(key)
+    if BAD_CHARACTER.search(key) or len(key.encode()) > LONGEST_KEY:
+        return False
+    return not any(part in ("", ".", "..") for part in key.split("/"))
 
 
 def _check_key(key: str) -> None:
     if not is_valid_key(key):
         raise StoreError(
             f"{one_line(key, 200)!r} cannot be a path in a bucket: "
-            "it has a control character, or a part that is empty, `.` or `..`"
+            f"it has over {LONGEST_KEY} bytes, a control character, "
+            "or a part that is empty, `.` or `..`"
         )

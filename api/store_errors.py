@@ -13,7 +13,7 @@ STATUS = re.compile(r"status code: (\d{3})")
 ERROR_CODE = re.compile(r"<Code>(\w{1,64})</Code>")
 # The paths at which each cloud's metadata service gives out a machine's credentials.
 METADATA_REQUEST = re.compile(
-    r"/latest/(api/token|meta-data/)|/computeMetadata/|/metadata/identity/"
+    r"://[^/\s]+/(latest/(api/token|meta-data/)|computeMetadata/|metadata/identity/oauth2/)"
 )
 NO_BUCKET_CODES = ("NoSuchBucket", "ContainerNotFound")
 # S3 gives these with the statuses 400 and 409, and asks for the request to be sent again.
@@ -50,6 +50,11 @@ def describe_failure(action: str, scheme: str, error: Exception) -> StoreError:
         return StoreError(f"{action}: {cause}", outage=True)
     if "incorrectly configured region" in text:
         return StoreError(f"{action}: the bucket is in another region. Set AWS_REGION to it")
+    if "Encountered object with invalid path" in text:
+        cause = (
+            "an object's name there has `//`, a control character, or a part that is `.` or `..`"
+        )
+        return StoreError(f"{action}: {cause}. Choose another folder")
     status = STATUS.search(text)
     if status:
         code = ERROR_CODE.search(text)

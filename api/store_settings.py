@@ -5,6 +5,7 @@ identity. With none, it asks the machine's metadata service at the first request
 """
 
 import os
+import re
 from datetime import timedelta
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,19 @@ RETRIES: "RetryConfig" = {
         "base": 2,
     },
 }
+# obstore puts these in a request as they are, and panics if that makes the request malformed.
+ENDPOINT_VARIABLES = {
+    "s3": ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT"),
+    "gs": ("GOOGLE_BASE_URL",),
+}
+AWS_HEADER_VARIABLES = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+)
+ENDPOINT = re.compile(r"https?://[\w.:\[\]-]+(/[\w./~%-]*)?", re.ASCII | re.IGNORECASE)
 # The Azure CLI's variables, and the fields of a connection string, as obstore's settings.
 AZURE_VARIABLES = {"AZURE_STORAGE_ACCOUNT": "account_name", "AZURE_STORAGE_KEY": "account_key"}
 AZURE_CONNECTION_FIELDS = {
@@ -45,10 +59,12 @@ def open_store(scheme: str, bucket_name: str) -> "S3Store | GCSStore | AzureStor
     from obstore.exceptions import BaseError
     from obstore.store import AzureStore, GCSStore, S3Store
 
+    _check_endpoints(scheme)
     options: dict[str, Any] = {"client_options": CLIENT_OPTIONS, "retry_config": RETRIES}
     try:
         if scheme == "s3":
             _refuse_aws_profile()
+            _refuse_line_breaks()
             # Not every S3-compatible store has the bulk call, and one object is deleted at a time.
             return S3Store(bucket_name, disable_bulk_delete=True, **options)
         if scheme == "gs":
@@ -58,6 +74,22 @@ def open_store(scheme: str, bucket_name: str) -> "S3Store | GCSStore | AzureStor
         # What follows the first line, or stands in quotes, may be part of a credential.
         cause = str(error).partition("\n")[0].partition('"')[0]
         raise StoreError(f"the settings for {scheme}:// cannot be used: {cause}") from None
+
+
+def _check_endpoints(scheme: str) -> None:
+    for variable in ENDPOINT_VARIABLES.get(scheme, ()):
+        if variable in os.environ and not ENDPOINT.fullmatch(os.environ[variable]):
+            raise StoreError(
+                f"{variable} must be a URL such as https://HOST:PORT, "
+                "with no password, space or line break"
+            )
+
+
+def _refuse_line_breaks() -> None:
+    """Refuse the line break that `echo` leaves at the end of a Kubernetes Secret's value."""
+    for variable in AWS_HEADER_VARIABLES:
+        if not os.environ.get(variable, "").isprintable():
+            raise StoreError(f"{variable} holds a line break or another control character")
 
 
 def _refuse_aws_profile() -> None:

@@ -178,6 +178,7 @@ def _check_tasks(
 ) -> list["GenerateRequest"]:
     """Check every task against the model, and return the largest request, to plan memory for."""
     from ..api.memory import request_size
+    from ..api.object_store import StoreError
     from ..api.request import resolve
     from ..client.batch.rows import BadLine, Problems
     from ..client.exchange import build_request
@@ -188,6 +189,8 @@ def _check_tasks(
         options = {**defaults, **task.row.options}
         try:
             request = resolve(build_request(task.row.prompt, options), info)
+        except StoreError:  # an outage, which every later row would wait for again
+            raise
         except ValueError as error:
             problems.add(BadLine(task.row.line, str(error)))
             continue

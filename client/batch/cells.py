@@ -197,6 +197,12 @@ def _file(name: str, text: str, folder: AnyPath) -> AnyPath:
     path = _find(text, folder)
     if path:
         return path
+    if is_object_url(text):
+        try:
+            url = ObjectPath.parse(text)
+        except StoreError as error:  # the cell is not quoted, since it may hold a secret
+            raise ValueError(f"{name}: {error}") from None
+        raise ValueError(f"{name} {str(url)[:300]!r} does not exist")
     raise ValueError(
         f"{name} {text[:300]!r} is not a file; a relative path starts from {folder.absolute()}"
     )

@@ -66,6 +66,23 @@ def test_only_the_first_writer_creates_an_object(store):
     assert store.puts == {"a": 1}
 
 
+def test_a_conflict_of_writes_is_not_taken_for_an_object(store):
+    store.conflicts = True
+    with pytest.raises(StoreError, match="another write to it is under way") as caught:
+        Bucket(store.url).create("a", b"one")
+    assert caught.value.outage
+
+
+def test_an_object_that_cannot_be_listed_is_named_as_the_cause(store):
+    store.write("out/logs//a", b"")
+    with pytest.raises(StoreError, match=r"cannot list .*/out: an object's name there has `//`"):
+        Bucket(store.url).list("out")
+
+
+def test_a_name_like_a_metadata_service_s_path_is_only_a_name(store):
+    assert not Bucket(store.url).exists("faces/metadata/identity/a.png")
+
+
 def test_a_signed_link_gives_the_object(store):
     store.write("results/a.png", b"picture")
     link = Bucket(f"{store.url}/results").signed_url("a.png", 60)
@@ -127,6 +144,23 @@ def test_an_aws_profile_is_refused(environment):
     environment(AWS_PROFILE="work")
     with pytest.raises(StoreError, match="aws configure export-credentials"):
         open_store("s3", "b")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "variable", "value"),
+    [
+        ("s3", "AWS_ENDPOINT_URL", "127.0.0.1:9000"),
+        ("s3", "AWS_ENDPOINT_URL", "http://127.0.0.1:9000\n"),
+        ("s3", "AWS_ENDPOINT_URL", "http://key:hidden@127.0.0.1:9000"),
+        ("s3", "AWS_SESSION_TOKEN", "hidden\n"),
+        ("gs", "GOOGLE_BASE_URL", "127.0.0.1:9000"),
+    ],
+)
+def test_a_malformed_variable_is_named_without_its_value(environment, scheme, variable, value):
+    environment(**{variable: value})
+    with pytest.raises(StoreError, match=variable) as caught:
+        open_store(scheme, "b")
+    assert "hidden" not in str(caught.value)
 
 
 def test_a_role_needs_no_keys(environment):

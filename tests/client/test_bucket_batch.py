@@ -13,6 +13,8 @@ from typer.testing import CliRunner
 
 from quadtone.api import object_path
 from quadtone.api.object_path import ObjectPath, connection_to
+from quadtone.api.object_store import StoreError
+from quadtone.cli.batch import _check_tasks
 from quadtone.cli.main import app
 from quadtone.client import Output
 from quadtone.client.batch import journal
@@ -20,6 +22,7 @@ from quadtone.client.batch.bucket_manifest import open_bucket_manifest
 from quadtone.client.batch.manifest import ManifestError
 from quadtone.client.batch.prompts import read_prompts
 from quadtone.client.batch.rows import PromptFileError
+from quadtone.client.batch.tasks import Task
 from quadtone.client.exchange import build_request
 from support.buckets import serve_bucket
 from support.commands import QUADTONE
@@ -256,6 +259,37 @@ def test_a_prompt_file_in_a_bucket_names_only_objects_that_exist(batch, cell):
     batch.write(f"x,{cell}", header="prompt,image")
     with pytest.raises(PromptFileError, match=r"line 2: image .* is not a file.* s3://\w+/in$"):
         read_prompts(ObjectPath.parse(batch.prompts))
+
+
+@pytest.mark.parametrize(
+    ("cell", "cause"),
+    [
+        ("x" * 70_000, "is not a file"),
+        ("\ud800.png", "is not a file"),
+        ("s3://key:hidden@bucket/a.png", "no account, password"),
+        ("az://bucket/a.png?sig=hidden", "no account, password"),
+        ("{url}/absent.png", "absent.png' does not exist"),
+    ],
+    ids=["long", "surrogate", "password", "signature", "absent"],
+)
+def test_a_cell_that_names_no_object_is_its_line_s_fault(store, cell, cause):
+    row = {"prompt": "a", "image": cell.format(url=store.url)}
+    store.write("prompts.jsonl", json.dumps(row).encode())
+    with pytest.raises(PromptFileError, match=f"line 1: image.*{cause}") as caught:
+        read_prompts(ObjectPath.parse(f"{store.url}/prompts.jsonl"))
+    assert "hidden" not in str(caught.value)
+
+
+def test_a_long_outage_is_not_a_fault_of_each_row_that_is_checked(batch, store, monkeypatch):
+    monkeypatch.setattr(object_path, "LONGEST_OUTAGE_SECONDS", 0)
+    store.write("in/a.png", b"picture")
+    batch.write("a,a.png", header="prompt,image")
+    prompts_file = ObjectPath.parse(batch.prompts)
+    [row] = read_prompts(prompts_file)
+    task = Task(row, number=1, key="", seed=1, random_seed=True)
+    store.outage = True
+    with pytest.raises(StoreError, match="the store is unavailable"):
+        _check_tasks([task], {}, None, prompts_file)
 
 
 def test_a_row_is_done_again_when_its_picture_changes(batch, store):

@@ -369,10 +369,10 @@ def test_a_batch_gets_its_prompts_its_flags_and_a_volume_that_outlives_it(tmp_pa
 
 
 def test_a_batch_in_a_bucket_has_no_volume():
-    batch = {"promptsFile": "s3://in/p.csv", "out": "gs://out/pictures"}
+    batch = {"promptsFile": "s3://in/p.csv", "out": "gs://out/day=1"}
     release = Release(mode="batch", batch=batch, secrets={"storage": "cloud"})
     words = shlex.split(release.job["entrypoint"])
-    assert words[:5] == ["quadtone", "batch", "s3://in/p.csv", "--out", "gs://out/pictures"]
+    assert words[:5] == ["quadtone", "batch", "s3://in/p.csv", "--out", "gs://out/day=1"]
     assert release.all("PersistentVolumeClaim") == []
     assert "persistentVolumeClaim" not in json.dumps(release.job)
     assert "/data" not in json.dumps(release.job)

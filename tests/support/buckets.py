@@ -36,7 +36,8 @@ class FakeStore:
         self.endpoint = None
         self.outage = False  # every request gets 503
         self.denied = False  # every request gets 403
-        self.failures = 0  # the requests that got either
+        self.conflicts = False  # every PUT gets 409
+        self.failures = 0  # the requests that got any of these
         self.puts = Counter()  # the successful writes of each key
         self.bytes_received = 0
         # Called with each request's method and key, before and after it is served.
@@ -54,6 +55,8 @@ class FakeStore:
             response = self._fail(request, 503, "ServiceUnavailable")
         elif self.denied:
             response = self._fail(request, 403, "AccessDenied")
+        elif self.conflicts and request.method == "PUT":
+            response = self._fail(request, 409, "ConditionalRequestConflict")
         else:
             response = self._serve(request, key)
             self.after_request(request.method, key)
