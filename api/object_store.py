@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -136,7 +137,8 @@ class Bucket:
 
     def check_writable(self, folder: str = "") -> None:
         """Write an empty object and delete it, to find a bad bucket before any work is done."""
-        name = posixpath.join(folder, WRITE_CHECK)
+        # A new name each time, because credentials may allow creating and not replacing.
+        name = posixpath.join(folder, f"{WRITE_CHECK}-{secrets.token_hex(4)}")
         with self._errors("write to", folder):
             self._store.put(self._key(name), b"")
         with suppress(StoreError):  # credentials that may write but not delete are enough
