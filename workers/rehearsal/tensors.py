@@ -157,8 +157,10 @@ class MemoryCount(TorchDispatchMode):
             if is_in_place(op):
                 return kwargs.get("out", args[0])
             result = self._on_blanks(op, args, kwargs)
-        elif name in FACTORIES and _is_large(args[0], kwargs):
+        elif name in FACTORIES and _is_large(args[0], kwargs.get("dtype")):
             result = Blank(torch.empty(args[0], dtype=kwargs.get("dtype"), device=META))
+        elif _is_large_padding_or_negation(name, args, kwargs):
+            result = self._on_blanks(op, args, kwargs)
         else:
             result = op(*args, **kwargs)
         sources = [id(_storage(tensor)) for tensor in inputs]
@@ -213,6 +215,18 @@ def _storage(tensor: Tensor) -> torch.UntypedStorage:
     return tensor.untyped_storage()
 
 
-def _is_large(shape: list[int], kwargs: dict[str, Any]) -> bool:
-    dtype = kwargs.get("dtype") or torch.get_default_dtype()
+def _is_large(shape: list[int], dtype: torch.dtype | None) -> bool:
+    dtype = dtype or torch.get_default_dtype()
     return dtype.is_floating_point and math.prod(shape) > LARGEST_REAL
+
+
+def _is_large_padding_or_negation(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether an operation on a real tensor would take seconds over values that nothing reads.
+
+    Wan pads a first frame to the video's length. LTX-2 negates its rotary table in every block.
+    """
+    if name == "new_zeros":
+        return _is_large(args[1], kwargs.get("dtype") or args[0].dtype)
+    if name == "neg":
+        return _is_large(args[0].shape, args[0].dtype)
+    return False
