@@ -1,5 +1,6 @@
 import atexit
 import functools
+import gc
 import logging
 import os
 import shutil
@@ -37,6 +38,8 @@ os.environ.update(variables_for("http://127.0.0.1:1"))
 # A shell's background job starts with Ctrl-C ignored, and the commands that tests interrupt would
 # inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Models and traced graphs are made of many objects, and the default of 700 scans them too often.
+gc.set_threshold(10_000)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -143,6 +146,16 @@ def collector():
 
     with http_collector() as collector:
         yield collector
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_survivors():
+    """Keep the garbage collector away from the imports and caches that earlier files left.
+
+    A full collection would otherwise come to take a second.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
