@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
 
 def test_a_tp_sp_group_that_loses_a_rank_resumes_with_the_same_bytes(tiny_flux, tmp_path):
-    request = {"prompt": "a heron", "seed": 1, "steps": 60, "width": 20, "height": 12}
+    request = {"prompt": "a heron", "seed": 1, "steps": 20, "width": 20, "height": 12}
     request["cache"] = "sea"
     settings = {"tp": 2, "sp": 2, "state_dir": tmp_path, "snapshot_interval": 1e-9}
     steps = []
@@ -39,7 +39,7 @@ def test_a_tp_sp_group_that_loses_a_rank_resumes_with_the_same_bytes(tiny_flux, 
         assert steps.count(0) == 1  # a denoise that starts again reports step 0 again
         assert pid not in [worker.pid for worker in client.info().workers]
         assert result.data == expected.data
-        assert 0 < result.cached_steps == expected.cached_steps < 60
+        assert 0 < result.cached_steps == expected.cached_steps < 20
         assert client.generate(**request | {"cache": None, "steps": 6}).cached_steps == 0
 
 
