@@ -20,6 +20,7 @@ def _serve(rank, store, pipe):
     import torch.distributed as dist
 
     gc.freeze()  # as a worker does after its imports
+    gc.set_threshold(10_000)  # as in conftest.py
     torch.set_num_threads(1)
     use_batch_scheduling()
     timeout = timedelta(seconds=120)
