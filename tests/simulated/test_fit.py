@@ -121,13 +121,15 @@ def test_flux_would_not_fit_without_the_measures_and_says_which_it_takes(publish
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
-def test_the_planners_peak_is_within_15_percent_of_the_count(published, name):
+def test_the_planners_peak_is_within_15_percent_of_the_count(published, monkeypatch, name):
     config = config_of(published, name, FAMILIES[name])
     model = Model(config.model_options(), "cuda")
     request = default_request(model.info)
     card = find_card("h200", memory=1000)
     planner = Planner(model, preflight(model, {}, card.target), config, request, card)
     planned = planner.needs(Mesh()).stages
+    # The pipeline would make the same estimate again, and find that this card needs no measures.
+    monkeypatch.setattr("quadtone.workers.local.fit_in_process", lambda *_: Measures())
     with simulated_gpu("sm90", 10**12, shapes_only=True) as gpu:
         counted = measure_pipeline(gpu, config.model_options(), request)
     for stage in STAGES:
