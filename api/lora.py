@@ -98,6 +98,6 @@ def versioned(name: str, version: str) -> str:
     return f"{name}@{version}"
 
 
-def unversioned(item: str) -> str:
-    """An item of `use_lora`, as its caller gave it."""
-    return re.sub(r"@\w+", "", item)
+def unversioned(name: str) -> str:
+    """The name of an adapter, as its caller gave it."""
+    return re.sub(r"@\w+", "", name)

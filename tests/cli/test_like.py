@@ -15,6 +15,8 @@ from quadtone.api.output_files import OutputFile
 from quadtone.api.picture_files import picture_file
 from quadtone.cli.like import Like
 from quadtone.cli.main import app
+from quadtone.protos.v1.api_pb2 import GenerateRequest
+from quadtone.workers.media.output import provenance
 from support.fake_stage import VIDEO_INFO
 from support.serving import in_process, serving
 
@@ -256,3 +258,10 @@ def test_metadata_of_version_1_opens(name):
     notes = metadata(RELEASES / "26f6aa0" / name)
     assert notes["format_version"] == 1
     assert notes.keys() >= {"prompt", "seed", "model"}
+
+
+def test_the_spelling_of_a_loras_weight_is_not_recorded():
+    def recorded(*items):
+        return provenance(GenerateRequest(use_lora=items), {})["use_lora"]
+
+    assert recorded("ink:1.0", "oil@5d76:.50") == recorded("ink", "oil:0.5") == ["ink", "oil:0.5"]

@@ -15,7 +15,7 @@ from ...api.lora import unversioned
 from ...api.options import DECODE, OPTIONS, PREVIEW
 from ...api.output_files import METADATA_VERSION
 from ...api.picture_files import on_white, picture_file, without_prompts
-from ...api.request import given_files, given_options
+from ...api.request import given_files, given_options, lora_weights
 from ...protos.v1.api_pb2 import GenerateRequest
 from ..errors import NonFinite
 from .sound import Sound
@@ -100,7 +100,7 @@ def provenance(request: GenerateRequest, model: dict[str, Any]) -> dict[str, Any
         name: value for name, value in given_options(request).items() if OPTIONS[name].recorded
     }
     if "use_lora" in settings:
-        settings["use_lora"] = list(map(unversioned, request.use_lora))
+        settings["use_lora"] = _lora_choices(request)
     notes = {"format_version": METADATA_VERSION, **model, **settings}
     inputs = _input_digests(request)
     if inputs:
@@ -108,6 +108,17 @@ def provenance(request: GenerateRequest, model: dict[str, Any]) -> dict[str, Any
     if request.embed_prompt:
         return notes
     return without_prompts(notes)
+
+
+def _lora_choices(request: GenerateRequest) -> list[str]:
+    """Spell `use_lora` in one way, so that "ink" and "ink:1.0" give equal bytes."""
+    choices = []
+    for name, weight in lora_weights(request).items():
+        choice = unversioned(name)
+        if weight != 1:
+            choice += f":{weight}"
+        choices.append(choice)
+    return choices
 
 
 def _input_digests(request: GenerateRequest) -> dict[str, list[str]]:
