@@ -242,10 +242,10 @@ def test_a_state_folder_from_before_there_were_several_models_is_served(tmp_path
     index = {"format_version": 1, "loras": {"style": version}}
     (state / "loras/index.json").write_text(json.dumps(index))
     with closing(sqlite3.connect(state / "jobs.sqlite")) as database, database:
-        database.execute("UPDATE jobs SET record = json_remove(record, '$.model_id', '$.modelId')")
-        for name in ("by_state", "by_expiry"):
+        database.execute("UPDATE jobs SET record = json_remove(record, '$.model_id', '$.key')")
+        for name in ("by_state", "by_expiry", "by_callback"):
             database.execute(f"DROP INDEX {name}")
-        for name in ("state", "expires_at", "request_digest"):
+        for name in ("state", "expires_at", "request_digest", "callback_origin", "callback_due_at"):
             database.execute(f"ALTER TABLE jobs DROP COLUMN {name}")
         database.execute("PRAGMA user_version = 1")
 

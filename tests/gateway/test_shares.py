@@ -149,7 +149,7 @@ def test_checks_of_one_keys_results_take_one_thread(keys, monkeypatch):
     def verify_slowly(path, output):
         done.wait(120)
 
-    monkeypatch.setattr(queue, "_verify", verify_slowly)
+    monkeypatch.setattr(queue, "verify", verify_slowly)
     with serving_http(keys_file=keys, token="ann") as server, ExitStack() as stack:
         stack.callback(done.set)
         job = server.grpc.submit("a")

@@ -164,7 +164,7 @@ def test_a_migration_that_stops_halfway_is_finished_by_the_next_start(samples, m
     JobStore(state).close()
     growth = request.stat().st_size - size_before
     assert growth != 0
-    assert version_and_bytes(state) == (4, bytes_before | {job_id: bytes_before[job_id] + growth})
+    assert version_and_bytes(state) == (5, bytes_before | {job_id: bytes_before[job_id] + growth})
 
 
 def test_a_damaged_request_costs_only_its_own_job(dense_demo, samples):
