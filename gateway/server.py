@@ -153,6 +153,7 @@ class GatewayServer:
             return self.jobs.unended_ids
         # gRPC sends GOAWAY only when it stops, which also closes its port. A second server takes
         # the port over, so that health checks, `status` and jobs' results are still answered.
+        # A call that arrives just as the first stops may never reach us. It waits out the drain.
         first_server_stopped = asyncio.create_task(self._grpc.stop(timeout))
         had_jobs = self.service.quotas.open_jobs > 0
         await self._serve_while_draining()

@@ -253,6 +253,7 @@ def test_a_draining_gateway_sends_its_clients_elsewhere_and_says_that_it_drains(
             assert old.engines("denoise")[0].waiting.wait(60)
             targets.append(shared[0].address)
             drained = pool.submit(on_loop, old.server.drain(120))
+            old.wait_for_drain()
             until(lambda: direct.info().draining)
             assert client.generate("moved", timeout=30).data
             assert ("moved" in shared[0].engines("encode")[0].prompts, accepted.done()) == (

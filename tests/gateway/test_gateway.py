@@ -355,6 +355,7 @@ def test_draining_finishes_what_was_accepted_and_refuses_the_rest(monkeypatch):
         accepted = pool.submit(client.generate, "wait denoise")
         assert service.engines("denoise")[0].waiting.wait(60)
         drained = pool.submit(on_loop, service.server.drain(120))
+        service.wait_for_drain()
         until(lambda: not is_serving(service.address))
         # The port is closed for a moment, while a second gRPC server takes it over.
         refusal = f"{service.address} is not available: the server is shutting down"

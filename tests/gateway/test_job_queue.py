@@ -263,6 +263,7 @@ def test_a_drain_finishes_the_jobs_that_run_and_keeps_the_rest(tmp_path):
         jobs = [client.submit(prompt) for prompt in prompts]
         until(lambda: len(service.server.service.quotas.active) == 4)
         drained = pool.submit(on_loop, service.server.drain(120))
+        service.wait_for_drain()
         until(lambda: client.info().draining)
         service.engines("denoise")[0].gate.set()
         assert all(job.result(60).data for job in jobs[:3])

@@ -148,6 +148,7 @@ def test_with_no_state_a_drain_finishes_the_whole_queue():
     with serving(engine=Gated) as (service, client, pool):
         jobs = [client.submit(prompt) for prompt in ["wait denoise", *"abcdefghijk"]]
         drained = pool.submit(on_loop, service.server.drain(120))
+        service.wait_for_drain()
         until(lambda: client.info().draining)
         assert jobs[-1].status().state == "queued"
         service.engines("denoise")[0].gate.set()

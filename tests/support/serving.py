@@ -161,6 +161,14 @@ class LocalService:
     def configure(self, *models):
         on_loop(self.server.configure(models))
 
+    def wait_for_drain(self):
+        """Wait until a drain has stopped the first gRPC server.
+
+        gRPC may leave a call that arrives at that very moment unanswered until the drain ends.
+        """
+        until(lambda: self.server.service.draining)
+        on_loop(asyncio.sleep(0.001))  # the stop is already on the loop, and so runs before this
+
     def remove(self, address):
         on_loop(self.replicas.pop(address)[2].stop())
         self.publish()
