@@ -13,10 +13,10 @@ from typing import Any
 
 from ..api.config import Config, ConfigError
 from ..api.errors import CannotSign, InvalidRequest
-from ..api.options import FILES
+from ..api.options import FILES, media_type
 from ..protos.v1.api_pb2 import GenerateRequest
 
-MEDIA_TYPES = {"png": "image/png", "jpeg": "image/jpeg", "webp": "image/webp", "mp4": "video/mp4"}
+SIGNABLE_FORMATS = ("png", "jpeg", "webp", "mp4")
 SOURCE_TYPES = "http://cv.iptc.org/newscodes/digitalsourcetype/"
 GENERATED = SOURCE_TYPES + "trainedAlgorithmicMedia"
 EDITED_BY_A_MODEL = SOURCE_TYPES + "compositeWithTrainedAlgorithmicMedia"
@@ -69,14 +69,14 @@ class Signer:
                 c2pa.Signer.from_info(info) as signer,
                 c2pa.Builder(_manifest(is_edit), context=context) as builder,
             ):
-                builder.sign(signer, MEDIA_TYPES[format], io.BytesIO(data), signed)
+                builder.sign(signer, media_type(format), io.BytesIO(data), signed)
         except c2pa.C2paError as error:
             raise CannotSign(f"the output could not be signed: {error}") from None
         return signed.getvalue()
 
 
 def check_signable(format: str) -> None:
-    if format not in MEDIA_TYPES:
+    if format not in SIGNABLE_FORMATS:
         raise InvalidRequest(
             f"format '{format}' cannot hold the content credentials that --sign-cert gives every "
             "output; ask for a picture or a video"

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from ...api.errors import InvalidRequest
 from ...api.events import Finished
 from ...api.model_info import ModelInfo
-from ...api.options import STILL_FORMATS
+from ...api.options import STILL_FORMATS, media_type
 from ...api.picture_sizes import output_size
 from ...api.request import has_files
 from ...api.seeds import seed_from_field
@@ -78,7 +78,7 @@ def _reply(service: Service, parsed: ParsedRequest, caller: Caller, event_prefix
     parsed.refuse_job_fields()
     _ask_for_still_picture(parsed.request, parsed.model.info)
     if parsed.response_format == "file":
-        return file_reply(service, parsed, caller, f"image/{parsed.request.format}")
+        return file_reply(service, parsed, caller)
     responder = _Responder(service, parsed, caller)
     if parsed.stream:
         return Reply(partial(responder.write_events, event_prefix))
@@ -180,7 +180,7 @@ def _image(finished: Finished, as_url: bool) -> dict[str, object]:
     output = finished.output
     image: dict[str, object] = {}
     if as_url:
-        image["url"] = f"data:image/{output.format};base64,{as_base64(finished.data)}"
+        image["url"] = f"data:{media_type(output.format)};base64,{as_base64(finished.data)}"
     else:
         image["b64_json"] = as_base64(finished.data)
     image["seed"] = seed_from_field(output.seed)

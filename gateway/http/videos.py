@@ -8,7 +8,7 @@ from starlette.responses import FileResponse
 
 from ...api.errors import InvalidRequest, NotFound
 from ...api.model_info import ModelInfo
-from ...api.options import DECODE
+from ...api.options import DECODE, media_type
 from ...api.seeds import seed_from_field
 from ...protos.v1.api_pb2 import GenerateRequest, Job
 from ..jobs.queue import DEFAULT_PAGE_SIZE, Jobs
@@ -22,7 +22,6 @@ from .translate import OPENAPI_BODY, read_request
 # The states of a job for which OpenAI has another word. A paused job is still "running".
 OPENAI_STATUSES = {"running": "in_progress", "cancelled": "failed"}
 POLL_AFTER_MS = 500
-MP4 = "video/mp4"
 
 
 class VideoError(BaseModel):
@@ -92,14 +91,14 @@ def video_routes(service: Service, jobs: Jobs) -> APIRouter:
         "/sync",
         openapi_extra=OPENAPI_BODY,
         response_class=Response,
-        responses={200: {"content": {MP4: {}}}},
+        responses={200: {"content": {media_type("mp4"): {}}}},
     )
     async def create_video_and_wait(http: Request) -> Reply:
         """Make one video, and answer with its file. It is not stored."""
         parsed = await read_request(http, service)
         parsed.refuse_job_fields()
         _ask_for_video(parsed.request, parsed.model.info)
-        return file_reply(service, parsed, http.state.caller, MP4)
+        return file_reply(service, parsed, http.state.caller)
 
     @routes.get("")
     async def list_videos(

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ...api.errors import DiskFull
+from ...api.errors import Damaged, DiskFull
 from ...api.files import whole_file
 from ...protos.v1.api_pb2 import Output
-from ...protos.wire import CHUNK, Verifier
+from ...protos.wire import CHUNK, Verifier, WireError
 
 DISK_IS_FULL = "the disk that holds the server's jobs is full"
 RESERVED_DISK_BYTES = 64 << 20  # new jobs leave this much for the results of accepted ones
@@ -71,6 +71,12 @@ def verify(path: Path, output: Output) -> None:
         while chunk := file.read(CHUNK):
             verifier.add(chunk)
     verifier.finish()
+
+
+def as_damaged(job_id: str, output: Output, error: OSError | WireError) -> Damaged:
+    """Describe a failure to read an output's file back as it was written."""
+    cause = getattr(error, "strerror", error)
+    return Damaged(f"result {output.index} of job {job_id} is damaged: {cause}")
 
 
 def as_disk_full(error: OSError | sqlite3.OperationalError) -> DiskFull:

@@ -13,7 +13,6 @@ from typing import ParamSpec, TypeVar
 
 from ...api.config import Config
 from ...api.errors import (
-    Damaged,
     DiskFull,
     Forbidden,
     InvalidRequest,
@@ -28,7 +27,7 @@ from ..keys import Caller
 from ..request_checks import priority_of
 from ..service import Service
 from .callback_settings import CallbackSettings
-from .disk import verify
+from .disk import as_damaged, verify
 from .origin import record_origin
 from .runner import JobRunner
 from .store import Identity, JobStore, Listing
@@ -158,8 +157,7 @@ class Jobs:
                 await asyncio.to_thread(verify, path, output)
         except (OSError, WireError) as error:
             await self.get(job.id, caller)  # it may just have been deleted
-            cause = getattr(error, "strerror", error)
-            raise Damaged(f"result {output.index} of job {job.id} is damaged: {cause}") from None
+            raise as_damaged(job.id, output, error) from None
         return path
 
     async def read(self, path: Path) -> AsyncGenerator[bytes, None]:

@@ -12,13 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...api.config import Config, ConfigError
-from ...api.errors import Damaged
 from ...api.object_store import Bucket, StoreError
 from ...api.options import media_type
 from ...protos.v1.api_pb2 import Job, Output
 from ...protos.wire import WireError
 from ..service import Service
-from .disk import verify
+from .disk import as_damaged, verify
 
 log = logging.getLogger(__name__)
 
@@ -133,8 +132,7 @@ class Results:
             verify(path, output)
             data = path.read_bytes()
         except (OSError, WireError) as error:
-            cause = getattr(error, "strerror", error)
-            raise Damaged(f"result {output.index} of job {job.id} is damaged: {cause}") from None
+            raise as_damaged(job.id, output, error) from None
         self._bucket.put(name, data, media_type(output.format))
 
     def _add_links(self, job: Job) -> Job:
